@@ -1,0 +1,33 @@
+"""Binds one back end's operations, once, at start-up."""
+
+from typing import Literal
+
+Backend = Literal["triton", "torch"]
+
+
+class Kernels:
+    """The operations of one back end. The Triton wrappers state each one's contract."""
+
+    def __init__(self, backend: Backend) -> None:
+        # Imported here so that the CPU path runs where Triton is not installed.
+        if backend == "triton":
+            from . import triton_ops as ops
+        else:
+            from . import torch_ops as ops
+
+        self.backend: Backend = backend
+        self.prefill = ops.prefill
+        self.extend = ops.extend
+        self.short_pass = ops.short_pass
+        self.decode = ops.decode
+        self.sparse_decode = ops.sparse_decode
+        self.summarize_blocks = ops.summarize_blocks
+        self.score_blocks = ops.score_blocks
+        self.top_blocks = ops.top_blocks
+        self.rotate_and_cache = ops.rotate_and_cache
+        self.add_norm = ops.add_norm
+        self.activate = ops.activate
+        self.linear = ops.linear
+        self.linear_in_parts = ops.linear_in_parts
+        self.activated_linear = ops.activated_linear
+        self.sample = ops.sample

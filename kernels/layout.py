@@ -1,0 +1,98 @@
+"""The arguments that both back ends share."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+# Sampling folds a row of logits into this many columns. Seeded output depends on the number.
+SAMPLING_COLUMNS = 8192
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True, slots=True)
+class PagedKV:
+    """One layer's cache. Slots past a sequence's length may hold anything, NaN included."""
+
+    k: Tensor  # [pages, Hkv, page_size, D]
+    v: Tensor  # [pages, Hkv, page_size, Dv]; may be a view of k's leading channels
+    table: Tensor  # [seats, W] int32, the pages of each seat's sequence in order
+
+    @property
+    def page_size(self) -> int:
+        return self.k.shape[2]
+
+    @classmethod
+    def from_packed(cls, k: Tensor, v: Tensor, starts: Tensor, longest: int) -> Self:
+        """View packed k, v [T, Hkv, D] as one-token pages; seat b begins at row starts[b]."""
+        table = starts[:, None] + torch.arange(longest, dtype=torch.int32, device=k.device)
+        return cls(k.contiguous()[:, :, None], v.contiguous()[:, :, None], table)
+
+
+@dataclass(frozen=True, slots=True)
+class Queries:
+    """Which packed query rows belong to which sequence. A padding entry is all zeros.
+
+    A sequence's queries are its last `counts` tokens, whose keys are already in the cache.
+    """
+
+    first_rows: Tensor  # [B] int32, row of the sequence's first query
+    counts: Tensor  # [B] int32
+    seats: Tensor  # [B] int32, row of the page table
+    kv_lens: Tensor  # [B] int32, cached tokens, the queries' own included
+    longest: int  # no count is above this
+
+    def __len__(self) -> int:
+        return self.counts.shape[0]
+
+    @classmethod
+    def without_prefix(cls, starts: Tensor, lengths: Tensor, longest: int) -> Self:
+        seats = torch.arange(len(starts), dtype=torch.int32, device=starts.device)
+        return cls(starts, lengths, seats, lengths, longest)
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    """Sequence b has a row-major [count, kv_len] matrix at starts[b]; true means visible."""
+
+    visible: Tensor  # [sum of count * kv_len] bool
+    starts: Tensor  # [B] int64
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The blocks that each KV head reads, in text order, the sequence's last block among them."""
+
+    blocks: Tensor  # [B, Hkv, W] int32, a block's first cache slot over block_size
+    kept: Tensor  # [B] int32, entries of `blocks` in use
+    block_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """LayerNorm when it has a bias, RMSNorm when it has none."""
+
+    weight: Tensor  # [width]
+    bias: Tensor | None  # [width]
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None  # [out]
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    """How each of R rows picks its token. Equal seed and position give equal randomness."""
+
+    temperatures: Tensor  # [R] float32; 0 is greedy
+    top_ps: Tensor  # [R] float32; 1 is off
+    top_ks: Tensor  # [R] int32; 0 is off
+    seeds_low: Tensor  # [R] int32, half of a 64-bit seed
+    seeds_high: Tensor  # [R] int32
+    positions: Tensor  # [R] int32

@@ -1,0 +1,24 @@
+"""PyTorch twins of the Triton kernels, with the same contracts. They are the CPU path."""
+
+from .attention import decode, extend, prefill, short_pass, sparse_decode
+from .blocks import score_blocks, summarize_blocks, top_blocks
+from .layers import activate, activated_linear, add_norm, linear, linear_in_parts, rotate_and_cache
+from .sampling import sample
+
+__all__ = [
+    "activate",
+    "activated_linear",
+    "add_norm",
+    "decode",
+    "extend",
+    "linear",
+    "linear_in_parts",
+    "prefill",
+    "rotate_and_cache",
+    "sample",
+    "score_blocks",
+    "short_pass",
+    "sparse_decode",
+    "summarize_blocks",
+    "top_blocks",
+]

@@ -1,0 +1,132 @@
+"""Attention over a paged cache: gather the tokens that are read, then call PyTorch's own."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..layout import Mask, PagedKV, Queries, Selection
+
+# Decoding gathers this many keys at a time, so that the copy is still in cache when it is read.
+GATHERED_BYTES = 4 << 20
+
+
+def prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    longest: int,
+    out: Tensor,
+    scale: float,
+    causal: bool = True,
+) -> None:
+    kv = PagedKV.from_packed(k, v, starts, longest)
+    extend(q, kv, Queries.without_prefix(starts, lengths, longest), out, scale, causal=causal)
+
+
+def extend(
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    out: Tensor,
+    scale: float,
+    window: int | None = None,
+    causal: bool = True,
+    mask: Mask | None = None,
+) -> None:
+    columns = (queries.first_rows, queries.counts, queries.seats, queries.kv_lens)
+    for index, (row, count, seat, kv_len) in enumerate(torch.stack(columns, 1).tolist()):
+        if count == 0:
+            continue
+        prefix = kv_len - count
+        begin = max(0, prefix + 1 - window) if window else 0
+        tokens = torch.arange(begin, kv_len, device=q.device)
+        k, v = _gather(kv, kv.table[seat][None, None], kv.page_size, tokens[None, None])
+        is_triangle = causal and prefix == 0 and not window and not mask
+        visible = None
+        if not is_triangle:
+            visible = torch.ones(count, kv_len - begin, dtype=torch.bool, device=q.device)
+            if causal or window:
+                visible.tril_(prefix - begin)
+            if window:
+                visible.triu_(prefix - begin + 1 - window)
+            if mask:
+                lines = mask.visible[int(mask.starts[index]) :][: count * kv_len]
+                visible &= lines.view(count, kv_len)[:, begin:]
+        heads_first = q[None, row : row + count].transpose(1, 2)
+        attended = F.scaled_dot_product_attention(
+            heads_first, k, v, visible, is_causal=is_triangle, scale=scale, enable_gqa=True
+        )
+        out[row : row + count] = attended[0].transpose(0, 1)
+
+
+def short_pass(
+    q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, window: int | None = None
+) -> None:
+    extend(q, kv, queries, out, scale, window)
+
+
+def decode(
+    q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, window: int | None = None
+) -> None:
+    ends = queries.kv_lens
+    lengths = ends.clamp(max=window) if window else ends
+    _decode(q, kv, queries, out, scale, kv.table[queries.seats, None], kv.page_size, ends, lengths)
+
+
+def sparse_decode(
+    q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, selection: Selection
+) -> None:
+    size = selection.block_size
+    lengths = selection.kept * size - (-queries.kv_lens) % size
+    _decode(q, kv, queries, out, scale, selection.blocks, size, lengths, lengths)
+
+
+def _decode(
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    out: Tensor,
+    scale: float,
+    units: Tensor,
+    unit_size: int,
+    ends: Tensor,
+    lengths: Tensor,
+) -> None:
+    """Attend to the `lengths` [B] tokens before `ends` [B] along units [B, 1 or Hkv, W]."""
+    _, kv_heads, _, dim = kv.k.shape
+    most_tokens = GATHERED_BYTES // (kv_heads * dim * q.element_size())
+    for members, longest in _similar_lengths(lengths, most_tokens):
+        end = ends[members, None, None]
+        tokens = end - lengths[members, None, None] + torch.arange(longest, device=q.device)
+        # Padding repeats the last token: an unused slot may hold NaN, which no mask cancels.
+        k, v = _gather(kv, units[members], unit_size, torch.minimum(tokens, end - 1))
+        rows = queries.first_rows[members]
+        groups = q[rows].unflatten(1, (kv_heads, -1))
+        attended = F.scaled_dot_product_attention(
+            groups, k, v, (tokens < end)[:, None], scale=scale
+        )
+        out[rows] = attended.flatten(1, 2)
+
+
+def _similar_lengths(lengths: Tensor, most_tokens: int) -> Iterator[tuple[Tensor, int]]:
+    """Batches of sequences that need little padding, each with its longest length."""
+    ordered, order = lengths.sort(descending=True)
+    sizes = [size for size in ordered.tolist() if size > 0]
+    first = 0
+    while first < len(sizes):
+        stop = min(len(sizes), first + max(1, most_tokens // sizes[first]))
+        yield order[first:stop], sizes[first]
+        first = stop
+
+
+def _gather(kv: PagedKV, units: Tensor, unit_size: int, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values [B, Hkv, L, D] of tokens [B, 1, L], counted along units [B, 1 or Hkv, W]."""
+    kv_heads, page_size = kv.k.shape[1:3]
+    slots = units.take_along_dim(tokens // unit_size, 2).long() * unit_size + tokens % unit_size
+    heads = torch.arange(kv_heads, device=units.device)[:, None]
+    rows = slots // page_size * (kv_heads * page_size) + slots % page_size + heads * page_size
+    return F.embedding(rows, kv.k.flatten(0, 2)), F.embedding(rows, kv.v.flatten(0, 2))

@@ -1,0 +1,73 @@
+"""The operations of a decoder layer, apart from attention."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..layout import Activation, Linear, Norm, PagedKV
+
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+def rotate_and_cache(
+    qkv: Tensor,
+    kv: PagedKV,
+    slots: Tensor,
+    angles: Tensor | None,
+    head_norms: tuple[Norm, Norm] | None,
+) -> Tensor:
+    kv_heads = kv.k.shape[1]
+    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if head_norms:
+        q, k = _normalized(q, head_norms[0]), _normalized(k, head_norms[1])
+    if angles is not None:
+        q, k = _rotated(q, angles), _rotated(k, angles)
+    pages, places = slots // kv.page_size, slots % kv.page_size
+    kv.k[pages, :, places] = k
+    kv.v[pages, :, places] = v
+    return q.contiguous()
+
+
+def add_norm(residual: Tensor, parts: Tensor | None, norm: Norm) -> Tensor:
+    if parts is not None:
+        residual += parts[0] if len(parts) == 1 else parts.sum(0)
+    return _normalized(residual, norm)
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if not gated:
+        return ACTIVATIONS[activation](x)
+    gate, up = x.chunk(2, -1)
+    return ACTIVATIONS[activation](gate).mul_(up)
+
+
+def linear(x: Tensor, layer: Linear) -> Tensor:
+    return F.linear(x, layer.weight, layer.bias)
+
+
+def linear_in_parts(x: Tensor, layer: Linear) -> Tensor:
+    return linear(x, layer)[None]
+
+
+def activated_linear(x: Tensor, layer: Linear, activation: Activation, gated: bool) -> Tensor:
+    return activate(linear(x, layer), activation, gated)
+
+
+def _normalized(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is None:
+        return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+    return F.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
+
+
+def _rotated(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, -1)
+    half = cos.shape[-1]
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)

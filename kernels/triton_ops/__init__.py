@@ -1,0 +1,27 @@
+"""Triton kernels. No wrapper waits on the device, so each can be captured in a CUDA graph."""
+
+from .blocks import score_blocks, summarize_blocks, top_blocks
+from .decode import decode, sparse_decode
+from .extend import extend, prefill, short_pass
+from .linear import activated_linear, linear, linear_in_parts
+from .pointwise import activate, add_norm
+from .rope import rotate_and_cache
+from .sampling import sample
+
+__all__ = [
+    "activate",
+    "activated_linear",
+    "add_norm",
+    "decode",
+    "extend",
+    "linear",
+    "linear_in_parts",
+    "prefill",
+    "rotate_and_cache",
+    "sample",
+    "score_blocks",
+    "short_pass",
+    "sparse_decode",
+    "summarize_blocks",
+    "top_blocks",
+]

@@ -1,0 +1,220 @@
+"""Choosing the blocks that a sparse step reads: summaries, scores and top-k.
+
+The summary and the score are those of Rectified Sparse Attention (Sun et al., 2025).
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..layout import PagedKV, Queries, Selection
+from .attention import load_rows
+from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
+
+LOWEST = tl.constexpr(-(2**31))
+HIGHEST = tl.constexpr(2**31 - 1)
+SCORE_TILE_ELEMENTS = 4096
+SCORE_PROGRAMS_PER_SM = 8
+SCORE_WARPS = 4
+TOP_WARPS = 8
+
+
+def summarize_blocks(
+    k: Tensor, bounds: Tensor, table: Tensor, seats: Tensor, blocks: Tensor
+) -> None:
+    """Rebuild, in every layer, the summaries of whole blocks: blocks[i] of seat seats[i].
+
+    k:      [layers, pages, Hkv, page_size, D]
+    bounds: [layers, pages, Hkv, blocks in a page, 2 * D], each channel's minimum, then maximum
+    """
+    layers, pages, kv_heads, page_size, dim = k.shape
+    per_page = bounds.shape[3]
+    launch(
+        _summarize, (len(blocks), kv_heads, layers), card_of(k.device),
+        k, bounds, table, table.stride(0), seats, blocks, pages,
+        PER_PAGE=per_page, BLOCK=page_size // per_page, DIM=dim, TILE=power_of_two(dim),
+        num_warps=1,
+    )  # fmt: skip
+
+
+def score_blocks(q: Tensor, kv: PagedKV, bounds: Tensor, queries: Queries) -> Tensor:
+    """Bound from above the product of a group's mean query with any key of each block.
+
+    q:       [T, Hq, D] contiguous
+    bounds:  [pages, Hkv, blocks in a page, 2 * D]
+    returns: [B, Hkv, W] float32; undefined from a sequence's last block on, which has no summary
+    """
+    _, kv_heads, per_page, _ = bounds.shape
+    card, dim, group = card_of(q.device), q.shape[2], q.shape[1] // kv_heads
+    scores = q.new_empty(len(queries), kv_heads, kv.table.shape[1] * per_page, dtype=torch.float32)
+    programs = card.multiprocessors * SCORE_PROGRAMS_PER_SM
+    launch(
+        _score, (ceil_div(programs, len(queries) * kv_heads), kv_heads, len(queries)), card,
+        q, bounds, scores, kv.table, kv.table.shape[1],
+        queries.first_rows, queries.seats, queries.kv_lens,
+        PER_PAGE=per_page, BLOCK=kv.page_size // per_page, DIM=dim, TILE=power_of_two(dim),
+        GROUP=group, GROUP_TILE=power_of_two(group),
+        BLOCKS=SCORE_TILE_ELEMENTS // power_of_two(dim), num_warps=SCORE_WARPS,
+    )  # fmt: skip
+    return scores
+
+
+def top_blocks(
+    scores: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    kept: Tensor,
+    block_size: int,
+    sink_blocks: int,
+    local_blocks: int,
+) -> Selection:
+    """Pick kept[b] blocks for each head: the first and last few, then the highest scores.
+
+    scores: [B, Hkv, W] float32; ties go to the earlier block
+    kept:   [B] int32, enough for the sink and local blocks; at least one block is local
+    """
+    batch, kv_heads, width = scores.shape
+    blocks = torch.empty_like(scores, dtype=torch.int32)
+    launch(
+        _top, (batch, kv_heads), card_of(scores.device),
+        scores, blocks, kv.table, kv.table.shape[1], queries.seats, queries.kv_lens, kept,
+        sink_blocks, local_blocks,
+        PER_PAGE=kv.page_size // block_size, BLOCK=block_size,
+        SIZES=max(6, power_of_two(width).bit_length() - 9), num_warps=TOP_WARPS,
+    )  # fmt: skip
+    return Selection(blocks, kept, block_size)
+
+
+@triton.jit(do_not_specialize=["table_width", "pages"])
+def _summarize(
+    k: tl.tensor,
+    bounds: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    seats: tl.tensor,
+    blocks: tl.tensor,
+    pages: tl.tensor,
+    PER_PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    entry, head, layer = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    await_inputs()
+    block = tl.load(blocks + entry)
+    page = tl.load(table + tl.load(seats + entry) * table_width + block // PER_PAGE)
+    row = ((layer * pages + page) * tl.num_programs(1) + head) * PER_PAGE + block % PER_PAGE
+    channels = tl.arange(0, TILE)
+    starts = k + (row * BLOCK + tl.arange(0, BLOCK)) * DIM
+    keys = tl.load(starts[:, None] + channels[None, :], channels[None, :] < DIM)
+    tl.store(bounds + row * 2 * DIM + channels, tl.min(keys, 0), channels < DIM)
+    tl.store(bounds + row * 2 * DIM + DIM + channels, tl.max(keys, 0), channels < DIM)
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _score(
+    q: tl.tensor,
+    bounds: tl.tensor,
+    scores: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    first_rows: tl.tensor,
+    seats: tl.tensor,
+    kv_lens: tl.tensor,
+    PER_PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    head, sequence, kv_heads = tl.program_id(1), tl.program_id(2), tl.num_programs(1)
+    summarized = tl.cdiv(tl.load(kv_lens + sequence), BLOCK) - 1
+    pages = table + tl.load(seats + sequence) * table_width
+    members = tl.arange(0, GROUP_TILE)
+    q_rows = (tl.load(first_rows + sequence) * kv_heads + head) * GROUP + members
+    scores += (sequence * kv_heads + head).to(tl.int64) * table_width * PER_PAGE
+    await_inputs()
+    group = load_rows(q + q_rows * DIM, members < GROUP, 0, TILE, DIM)
+    mean = tl.sum(group.to(tl.float32), 0)[None, :] / GROUP
+    falling, rising = tl.minimum(mean, 0.0), tl.maximum(mean, 0.0)
+
+    for start in range(tl.program_id(0) * BLOCKS, summarized, tl.num_programs(0) * BLOCKS):
+        blocks = start + tl.arange(0, BLOCKS)
+        valid = blocks < summarized
+        page = tl.load(pages + blocks // PER_PAGE, valid, other=0).to(tl.int64)
+        starts = bounds + ((page * kv_heads + head) * PER_PAGE + blocks % PER_PAGE) * 2 * DIM
+        low = load_rows(starts, valid, 0, TILE, DIM).to(tl.float32)
+        high = load_rows(starts + DIM, valid, 0, TILE, DIM).to(tl.float32)
+        tl.store(scores + blocks, tl.sum(low * falling + high * rising, 1), valid)
+
+
+@triton.jit(do_not_specialize=["table_width", "sink", "local"])
+def _top(
+    scores: tl.tensor,
+    chosen: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    seats: tl.tensor,
+    kv_lens: tl.tensor,
+    kept: tl.tensor,
+    sink: tl.tensor,
+    local: tl.tensor,
+    PER_PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0)
+    line = (sequence * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * table_width * PER_PAGE
+    count = tl.cdiv(tl.load(kv_lens + sequence), BLOCK)
+    wanted = tl.load(kept + sequence)
+    pages = table + tl.load(seats + sequence) * table_width
+    await_inputs()
+    # The scores sit in registers, so each length takes the branch of the narrowest tile.
+    for size in tl.static_range(SIZES):
+        if (count <= 512 << size) & (count > (256 << size if size > 0 else 0)):
+            _top_of_tile(
+                scores + line, chosen + line, pages, count, wanted, sink, local,
+                PER_PAGE, 512 << size,
+            )  # fmt: skip
+
+
+@triton.jit
+def _top_of_tile(
+    scores: tl.tensor,
+    chosen: tl.tensor,
+    pages: tl.tensor,
+    count: tl.tensor,
+    wanted: tl.tensor,
+    sink: tl.tensor,
+    local: tl.tensor,
+    PER_PAGE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    blocks = tl.arange(0, WIDTH)
+    page = tl.load(pages + blocks // PER_PAGE, blocks < count, other=0)
+    scored = (blocks >= sink) & (blocks < count - local)
+    bits = tl.load(scores + blocks, scored, other=0.0).to(tl.int32, bitcast=True)
+    keys = tl.where(bits < 0, -(bits & HIGHEST), bits)  # integers that sort as the floats do
+    low = tl.min(tl.where(scored, keys, HIGHEST), 0)
+    high = tl.max(tl.where(scored, keys, LOWEST), 0)
+    keys = tl.where(scored, keys, tl.where(blocks < count, HIGHEST, LOWEST))
+
+    # Bisect for the highest threshold that `wanted` keys reach; exactly that many ends it early.
+    reaching = count
+    while (low < high) & (reaching != wanted):
+        middle = (low | high) - ((low ^ high) >> 1)  # the mean, rounded up, with no overflow
+        at_middle = tl.sum((keys >= middle).to(tl.int32), 0)
+        enough = at_middle >= wanted
+        low = tl.where(enough, middle, low)
+        high = tl.where(enough, high, middle - 1)
+        reaching = tl.where(enough, at_middle, reaching)
+
+    picked = keys >= low
+    if reaching > wanted:
+        tied = (scored & (keys == low)).to(tl.int32)
+        picked &= (tied == 0) | (tl.cumsum(tied, 0) <= tl.sum(tied, 0) - (reaching - wanted))
+    places = tl.cumsum(picked.to(tl.int32), 0) - 1
+    tl.store(chosen + places, page * PER_PAGE + blocks % PER_PAGE, picked)

@@ -1,0 +1,246 @@
+"""Many queries per sequence: prefill, chunks over a cached prefix, and short dense passes.
+
+A tile's rows are (token, query head) pairs of one KV head, so a group reads its keys once.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..layout import Mask, PagedKV, Queries
+from .attention import (
+    LOG2_E,
+    Geometry,
+    absorb,
+    cache_rows,
+    empty_softmax,
+    find_owner,
+    finish,
+    key_logits,
+    load_queries,
+    load_values,
+    merge_runs,
+    scan_width,
+    store_rows,
+)
+from .launch import Card, await_inputs, card_of, ceil_div, dot, launch
+from .tiles import AttentionTiles, extend_tiles
+
+MAX_SPLITS = 64
+
+
+def prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    longest: int,
+    out: Tensor,
+    scale: float,
+    causal: bool = True,
+) -> None:
+    """Attention with no cache, within sequences packed in q [T, Hq, D] and k, v [T, Hkv, D]."""
+    kv = PagedKV.from_packed(k, v, starts, longest)
+    extend(q, kv, Queries.without_prefix(starts, lengths, longest), out, scale, causal=causal)
+
+
+def extend(
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    out: Tensor,
+    scale: float,
+    window: int | None = None,
+    causal: bool = True,
+    mask: Mask | None = None,
+) -> None:
+    """Attend from each sequence's last `counts` tokens to its cache.
+
+    q:      [T, Hq, D] contiguous
+    out:    [T, Hq, Dv] contiguous; only the queries' rows are written
+    window: a query sees itself and the `window - 1` tokens before it
+    mask:   hides more keys; a query that sees none gives 0
+    """
+    _extend(q, kv, queries, out, scale, window, causal, mask, short=False)
+
+
+def short_pass(
+    q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, window: int | None = None
+) -> None:
+    """Causal `extend` for few queries over a long cache, which is split to fill the card."""
+    _extend(q, kv, queries, out, scale, window, causal=True, mask=None, short=True)
+
+
+def _split_count(programs: int, tiles: AttentionTiles, card: Card) -> int:
+    """The fewest splits whose last wave of programs leaves little of the card idle."""
+    wave = card.multiprocessors * tiles.resident
+    for splits in range(1, MAX_SPLITS):
+        if programs * splits >= 0.9 * wave * ceil_div(programs * splits, wave):
+            return splits
+    return MAX_SPLITS
+
+
+def _descriptor(plane: Tensor, keys: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(plane.flatten(0, 2), [keys, plane.shape[3]])
+
+
+def _extend(
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    out: Tensor,
+    scale: float,
+    window: int | None,
+    causal: bool,
+    mask: Mask | None,
+    short: bool,
+) -> None:
+    geo, card = Geometry.of(q, kv), card_of(q.device)
+    tiles = extend_tiles(geo, q.element_size(), card, short)
+    row_tiles = min(
+        len(queries) * ceil_div(queries.longest * geo.group, tiles.rows),
+        len(queries) + q.shape[0] * geo.group // tiles.rows,
+    )
+    splits = _split_count(row_tiles * geo.kv_heads, tiles, card) if short else 1
+    partials = log_sums = k_tiles = v_tiles = None
+    if short:
+        partials = q.new_empty(*q.shape[:2], splits, geo.value_dim, dtype=torch.float32)
+        log_sums = q.new_empty(*q.shape[:2], splits, dtype=torch.float32)
+    if tiles.bulk_copy:
+        k_tiles, v_tiles = _descriptor(kv.k, tiles.keys), _descriptor(kv.v, tiles.keys)
+    launch(
+        _attend_tile, (row_tiles, geo.kv_heads, splits), card,
+        q, kv.k, kv.v, k_tiles, v_tiles, partials if short else out, log_sums,
+        queries.first_rows, queries.counts, queries.seats, queries.kv_lens, len(queries),
+        kv.table, kv.table.stride(0),
+        mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E,
+        CAUSAL=causal or bool(window), WINDOW=window or 0,
+        ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries), geo=geo,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+    if short:
+        launch(
+            _merge_splits, (queries.longest * q.shape[1], len(queries)), card,
+            partials, log_sums, out, queries.first_rows, queries.counts, splits,
+            geo=geo, num_warps=1, num_stages=1,
+        )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["batch", "table_stride"])
+def _attend_tile(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    first_rows: tl.tensor,
+    counts: tl.tensor,
+    seats: tl.tensor,
+    kv_lens: tl.tensor,
+    batch: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    mask: tl.tensor,
+    mask_starts: tl.tensor,
+    scale: tl.tensor,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SCAN: tl.constexpr,
+    geo: tl.constexpr,
+) -> None:
+    # A sequence's last tiles read the most keys, so they start first.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    entries = tl.arange(0, SCAN)
+    all_counts = tl.load(counts + entries, entries < batch, other=0)
+    sequence, first_tile = find_owner(tl.cdiv(all_counts * geo.group, ROWS), tile)
+    await_inputs()
+    if sequence >= batch:
+        return
+
+    count, kv_len = tl.load(counts + sequence), tl.load(kv_lens + sequence)
+    pages = table + tl.load(seats + sequence) * table_stride
+    first_pair = (tile - first_tile) * ROWS
+    pairs = first_pair + tl.arange(0, ROWS)
+    tokens = pairs // geo.group
+    live = tokens < count
+    q_rows = (tl.load(first_rows + sequence) + tokens) * geo.kv_heads + head
+    q_rows = (q_rows * geo.group + pairs % geo.group).to(tl.int64)
+    queries = load_queries(q + q_rows * geo.dim, live, geo)
+
+    prefix = kv_len - count
+    earliest = prefix + first_pair // geo.group
+    end = (
+        tl.minimum(prefix + (first_pair + ROWS - 1) // geo.group + 1, kv_len) if CAUSAL else kv_len
+    )
+    first = tl.maximum(earliest + 1 - WINDOW, 0) // KEYS if WINDOW > 0 else 0
+    share = tl.cdiv(tl.cdiv(end, KEYS) - first, splits)
+    first += split * share
+    stop = tl.minimum(first + share, tl.cdiv(end, KEYS))
+    softmax = empty_softmax(ROWS, geo)
+
+    if WINDOW == 0 and mask is None:
+        # Tiles that every row sees whole need no mask.
+        clear = tl.minimum((earliest + 1 if CAUSAL else kv_len) // KEYS, stop)
+        for step in range(first, clear):
+            start = step * KEYS
+            if k_tiles is not None:
+                page = tl.load(pages + start // geo.page_size)
+                row = (page * geo.kv_heads + head) * geo.page_size + start % geo.page_size
+                logits = tl.zeros([ROWS, KEYS], tl.float32)
+                logits = dot(queries[0], tl.trans(k_tiles.load([row, 0])), logits)
+                values = v_tiles.load([row, 0])
+            else:
+                every = tl.full([KEYS], True, tl.int1)
+                rows = cache_rows(pages, head, start, every, geo.page_size, KEYS, geo)
+                logits = key_logits(queries, k, rows, every, geo)
+                values = load_values(v, rows, every, geo)
+            softmax = absorb(softmax, logits, values, scale)
+        first = tl.maximum(first, clear)
+
+    for step in tl.range(first, stop, num_stages=1 if WINDOW == 0 and mask is None else 2):
+        keys = step * KEYS + tl.arange(0, KEYS)
+        valid = keys < end
+        visible = live[:, None] & valid[None, :]
+        behind = (prefix + tokens)[:, None] - keys[None, :]
+        if CAUSAL:
+            visible &= behind >= 0
+        if WINDOW > 0:
+            visible &= behind < WINDOW
+        if mask is not None:
+            lines = mask + tl.load(mask_starts + sequence) + tokens.to(tl.int64) * kv_len
+            visible &= tl.load(lines[:, None] + keys[None, :], visible, other=0) != 0
+        rows = cache_rows(pages, head, step * KEYS, valid, geo.page_size, KEYS, geo)
+        logits = tl.where(visible, key_logits(queries, k, rows, valid, geo), float("-inf"))
+        softmax = absorb(softmax, logits, load_values(v, rows, valid, geo), scale)
+
+    output, log_sum = finish(softmax)
+    if log_sums is not None:
+        q_rows = q_rows * splits + split
+        tl.store(log_sums + q_rows, log_sum, live)
+    store_rows(out + q_rows * geo.value_dim, live, output, geo.value_dim)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    first_rows: tl.tensor,
+    counts: tl.tensor,
+    splits: tl.tensor,
+    geo: tl.constexpr,
+) -> None:
+    HEADS: tl.constexpr = geo.kv_heads * geo.group
+    pair, sequence = tl.program_id(0), tl.program_id(1)
+    await_inputs()
+    if pair < tl.load(counts + sequence) * HEADS:
+        row = tl.load(first_rows + sequence) * HEADS + pair
+        merge_runs(partials, log_sums, out + row * geo.value_dim, row * splits, splits, 1, geo)

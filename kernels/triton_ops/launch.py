@@ -1,0 +1,69 @@
+"""What the wrappers need to know of the card, and the one way in which they start a kernel."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: int
+    multiprocessors: int
+    shared_bytes: int  # the most that one program may use
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability // 10 == 9
+
+
+INTERPRETER = Card(capability=80, multiprocessors=3, shared_bytes=99 * 1024)
+
+
+@cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return INTERPRETER
+    gpu = torch.cuda.get_device_properties(device)
+    return Card(
+        10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin
+    )
+
+
+def launch(kernel: Any, grid: tuple[int, ...], card: Card, *args: Any, **options: Any) -> None:
+    """Start a kernel that calls `await_inputs` before it touches any activation.
+
+    From sm_90 on, its programs are placed while the kernel before it still runs (programmatic
+    dependent launch), which hides most of the gap between a step's hundreds of small kernels.
+    """
+    kernel[grid](*args, launch_pdl=card.capability >= 90, **options)
+
+
+@triton.jit
+def await_inputs() -> None:
+    if cuda_capability_geq(9, 0):
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+# Triton's own versions are constexpr functions, which cost microseconds a call on the host.
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """A product in which float32 stays float32; Triton's default rounds it to tf32."""
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, acc, input_precision="ieee")
+    else:
+        return tl.dot(a, b, acc)

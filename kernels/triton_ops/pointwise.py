@@ -1,0 +1,102 @@
+"""The small operations between matrix products: residual with norm, and activation."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..layout import Activation, Norm
+from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
+
+ACTIVATION_TILE = 1024
+
+
+def add_norm(residual: Tensor, parts: Tensor | None, norm: Norm) -> Tensor:
+    """Add the sum of parts [S, T, width] to residual [T, width] in place; return it normalised."""
+    tokens, width = residual.shape
+    out = torch.empty_like(residual)
+    tile = power_of_two(width)
+    launch(
+        _add_norm, (tokens,), card_of(residual.device),
+        residual, parts, out, norm.weight, norm.bias, norm.eps,
+        PARTS=0 if parts is None else len(parts), WIDTH=width, TILE=tile,
+        num_warps=min(16, max(1, tile // 512)),
+    )  # fmt: skip
+    return out
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    """Activate x [T, N]. If gated, activate its first half and multiply by its second."""
+    tokens, width = x.shape[0], x.shape[1] // (2 if gated else 1)
+    out = x.new_empty(tokens, width)
+    launch(
+        _activate, (tokens * ceil_div(width, ACTIVATION_TILE),), card_of(x.device),
+        x, out, ACTIVATION=activation, GATED=gated, WIDTH=width, TILE=ACTIVATION_TILE,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        return x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(y)) / 2 is sigmoid(2y), and the constant is 2 * sqrt(2 / pi).
+        return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        return tl.maximum(x, 0.0)
+
+
+@triton.jit
+def _add_norm(
+    residual: tl.tensor,
+    parts: tl.tensor,
+    out: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    channels = tl.arange(0, TILE)
+    real = channels < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + channels
+    gain = tl.load(weight + channels, real).to(tl.float32)
+    await_inputs()
+    x = tl.load(residual + places, real, other=0.0).to(tl.float32)
+    if PARTS > 0:
+        for part in tl.static_range(PARTS):
+            x += tl.load(parts + part * tl.num_programs(0) * WIDTH + places, real, other=0.0)
+        x = x.to(residual.dtype.element_ty)
+        tl.store(residual + places, x, real)
+        x = x.to(tl.float32)
+    if bias is not None:
+        x = tl.where(real, x - tl.sum(x, 0) / WIDTH, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps) * gain
+    if bias is not None:
+        x += tl.load(bias + channels, real)
+    tl.store(out + places, x, real)
+
+
+@triton.jit
+def _activate(
+    x: tl.tensor,
+    out: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    token = (tl.program_id(0) // TILES).to(tl.int64)
+    channels = (tl.program_id(0) % TILES) * TILE + tl.arange(0, TILE)
+    real = channels < WIDTH
+    source = x + token * (2 * WIDTH if GATED else WIDTH) + channels
+    await_inputs()
+    y = activated(tl.load(source, real, other=0.0).to(tl.float32), ACTIVATION)
+    if GATED:
+        y *= tl.load(source + WIDTH, real, other=0.0)
+    tl.store(out + token * WIDTH + channels, y, real)

@@ -1,0 +1,163 @@
+"""Greedy, temperature, top-k and top-p sampling, with no sort.
+
+A row of logits is folded into columns. A pass over it sums each column's probability mass with no
+traffic between threads; one exponential race then picks a column, and another a token in it. Races
+are stable: a rounding error in one logit almost never changes the winner, as it would with an
+inverse CDF. Top-p is rejection sampling, as in FlashInfer (Ye et al., 2025): a token outside the
+nucleus rules out itself and all below it, and the race is run again.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..layout import NO_TOKEN, SAMPLING_COLUMNS, Draws
+from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
+
+COLUMNS = tl.constexpr(SAMPLING_COLUMNS)
+INFINITY = tl.constexpr(float("inf"))
+
+
+def sample(logits: Tensor, draws: Draws) -> Tensor:
+    """Pick a token [R] int32 from each row of logits [R, V]; NO_TOKEN if it has NaN or +inf.
+
+    Top-p applies to what top-k leaves. Tokens that tie with the last one kept are kept too.
+    """
+    rows, vocabulary = logits.shape
+    tokens = logits.new_empty(rows, dtype=torch.int32)
+    launch(
+        _sample, (rows,), card_of(logits.device),
+        logits, logits.stride(0), tokens, draws.temperatures, draws.top_ps, draws.top_ks,
+        draws.seeds_low, draws.seeds_high, draws.positions,
+        VOCABULARY=vocabulary, HEIGHT=power_of_two(ceil_div(vocabulary, SAMPLING_COLUMNS)),
+        FAILED=NO_TOKEN, num_warps=16,
+    )  # fmt: skip
+    return tokens
+
+
+@triton.jit
+def _scramble(x: tl.tensor) -> tl.tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _race(masses: tl.tensor, stream: tl.tuple, race: tl.tensor) -> tl.tensor:
+    """An index drawn in proportion to its mass."""
+    seed_low, seed_high, position = stream
+    key = _scramble(_scramble(seed_low ^ _scramble(position)) + race.to(tl.uint32))
+    runners = tl.arange(0, masses.shape[0]).to(tl.uint32)
+    bits = _scramble(_scramble(runners ^ key) + _scramble(seed_high ^ position))
+    uniform = ((bits >> 9).to(tl.float32) + 0.5) / 8388608.0
+    return tl.argmax(masses / -tl.log(uniform), 0)
+
+
+@triton.jit
+def _load(logits: tl.tensor, ids: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    return tl.load(logits + ids, ids < VOCABULARY, other=-INFINITY).to(tl.float32)
+
+
+@triton.jit
+def _masses(x: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.where(x > floor, tl.exp2((x - peak) * scale), 0.0)
+
+
+@triton.jit
+def _column_masses(
+    logits: tl.tensor, floor: tl.tensor, peak: tl.tensor, scale: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    masses = tl.zeros([COLUMNS], tl.float32)
+    for start in tl.range(0, VOCABULARY, COLUMNS, num_stages=3):
+        x = _load(logits, start + tl.arange(0, COLUMNS), VOCABULARY)
+        masses += _masses(x, floor, peak, scale)
+    return masses
+
+
+@triton.jit
+def _top_k_floor(
+    logits: tl.tensor, k: tl.tensor, guess: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    """The highest logit that top-k drops, by a bisection whose ends snap to real logits."""
+    floor = tl.full([], -INFINITY, tl.float32)
+    low, high, middle = floor, peak, guess  # the k-th logit lies in low..high
+    while low < high:
+        counts = tl.zeros([COLUMNS], tl.int32)
+        above = tl.full([COLUMNS], INFINITY, tl.float32)
+        below = tl.full([COLUMNS], -INFINITY, tl.float32)
+        for start in tl.range(0, VOCABULARY, COLUMNS, num_stages=3):
+            x = _load(logits, start + tl.arange(0, COLUMNS), VOCABULARY)
+            counts += (x >= middle).to(tl.int32)
+            above = tl.minimum(above, tl.where(x >= middle, x, INFINITY))
+            below = tl.maximum(below, tl.where(x >= middle, -INFINITY, x))
+        count, next_up, next_down = tl.sum(counts, 0), tl.min(above, 0), tl.max(below, 0)
+        floor = tl.where(count >= k, next_down, floor)
+        low = tl.where(count >= k, next_up, low)
+        high = tl.where(count > k, high, tl.where(count == k, low, next_down))
+        # With no lower end yet, double the distance from the peak.
+        middle = tl.where(low == -INFINITY, 2 * high - peak, 0.5 * low + 0.5 * high)
+        middle = tl.where(middle > low, middle, high)
+    return floor
+
+
+@triton.jit
+def _sample(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    tokens: tl.tensor,
+    temperatures: tl.tensor,
+    top_ps: tl.tensor,
+    top_ks: tl.tensor,
+    seeds_low: tl.tensor,
+    seeds_high: tl.tensor,
+    positions: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    FAILED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    logits += row.to(tl.int64) * stride
+    await_inputs()
+    temperature, top_p = tl.load(temperatures + row), tl.load(top_ps + row)
+    top_k = tl.load(top_ks + row)
+
+    peaks = tl.full([COLUMNS], -INFINITY, tl.float32)
+    peak_starts = tl.zeros([COLUMNS], tl.int32)
+    for start in tl.range(0, VOCABULARY, COLUMNS, num_stages=3):
+        x = _load(logits, start + tl.arange(0, COLUMNS), VOCABULARY)
+        x = tl.where(x == x, x, INFINITY)
+        peak_starts = tl.where(x > peaks, start, peak_starts)
+        peaks = tl.maximum(peaks, x)
+    peak = tl.max(peaks, 0)
+    token = tl.min(tl.where(peaks == peak, peak_starts + tl.arange(0, COLUMNS), VOCABULARY), 0)
+
+    if tl.abs(peak) == INFINITY:
+        token = tl.full([], FAILED, tl.int32)
+    elif temperature > 0:
+        scale = 1.4426950408889634 / tl.maximum(temperature, 1e-30)
+        stream = (
+            tl.load(seeds_low + row).to(tl.uint32, bitcast=True),
+            tl.load(seeds_high + row).to(tl.uint32, bitcast=True),
+            tl.load(positions + row).to(tl.uint32, bitcast=True),
+        )
+        floor = tl.full([], -INFINITY, tl.float32)
+        if (top_k > 0) & (top_k < VOCABULARY):
+            floor = _top_k_floor(logits, top_k, peak - 8.0, peak, VOCABULARY)
+        masses = _column_masses(logits, floor, peak, scale, VOCABULARY)
+        nucleus = top_p * tl.sum(masses, 0)
+        race = tl.zeros([], tl.int32)
+        rejected = tl.full([], True, tl.int1)
+        while rejected:
+            column = _race(masses, stream, race)
+            members = _load(logits, column + tl.arange(0, HEIGHT) * COLUMNS, VOCABULARY)
+            token = column + _race(_masses(members, floor, peak, scale), stream, race + 1) * COLUMNS
+            race += 2
+            rejected = top_p < 1
+            if rejected:
+                floor = tl.load(logits + token).to(tl.float32)
+                masses = _column_masses(logits, floor, peak, scale, VOCABULARY)
+                likelier = tl.sum(masses, 0)
+                rejected = (likelier >= nucleus) & (likelier > 0)
+    tl.store(tokens + row, token)

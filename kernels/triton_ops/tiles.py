@@ -1,0 +1,68 @@
+"""Tile sizes by rule. Hopper's were measured on an H100; the others only have to fit."""
+
+from dataclasses import dataclass
+
+from .attention import Geometry
+from .launch import Card, power_of_two
+
+
+@dataclass(frozen=True)
+class AttentionTiles:
+    rows: int  # (token, query head) pairs in a program
+    keys: int  # tokens of the cache in an iteration
+    warps: int
+    stages: int
+    resident: int  # programs that share a multiprocessor
+    bulk_copy: bool = False  # fetch keys and values with the tensor memory accelerator
+
+
+@dataclass(frozen=True)
+class ProductTiles:
+    tokens: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+    parts: int = 1  # runs that the inner dimension is cut into
+
+
+def _row_bytes(geo: Geometry, element_bytes: int) -> int:
+    return (geo.main + geo.rest + geo.value_tile) * element_bytes
+
+
+def _fitted(geo: Geometry, element_bytes: int, card: Card, rows: int) -> AttentionTiles:
+    """Tiles for any head size, from the shared memory that queries, keys and values take."""
+    row_bytes = _row_bytes(geo, element_bytes)
+    rows = max(16, min(rows, power_of_two(32768 // row_bytes + 1) // 2))
+    keys = max(16, min(64, power_of_two(card.shared_bytes // 3 // row_bytes + 1) // 2))
+    stages = 2 if 3 * keys * row_bytes <= card.shared_bytes else 1
+    return AttentionTiles(rows, keys, warps=4, stages=stages, resident=2)
+
+
+def _is_tuned(geo: Geometry, element_bytes: int, card: Card) -> bool:
+    return card.is_hopper and element_bytes == 2 and _row_bytes(geo, 2) <= 512
+
+
+def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) -> AttentionTiles:
+    rows = max(16, min(64, power_of_two(geo.group)))
+    if _is_tuned(geo, element_bytes, card):
+        return AttentionTiles(rows, keys=64, warps=4, stages=3, resident=3)
+    return _fitted(geo, element_bytes, card, rows)
+
+
+def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: bool) -> AttentionTiles:
+    if not _is_tuned(geo, element_bytes, card):
+        return _fitted(geo, element_bytes, card, rows=64)
+    bulk_copy = geo.page_size % 64 == 0 and geo.dim == geo.value_dim == geo.main
+    return AttentionTiles(128, keys=64, warps=4, stages=3, resident=2, bulk_copy=bulk_copy)
+
+
+def product_tiles(
+    tokens: int, outputs: int, depth: int, card: Card, *, gated: bool = False, split: bool = False
+) -> ProductTiles | None:
+    """Tiles for a half-precision product, or None where cuBLAS is at least as fast."""
+    if tokens > 16 or depth % 128:
+        return None
+    return ProductTiles(
+        16, 64, 128, warps=4, stages=3, parts=2 if split and depth % 256 == 0 else 1
+    )

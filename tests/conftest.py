@@ -1,0 +1,34 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(42)
+    yield
+    if HAS_GPU:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """From a name in `CONFIGS` to the folder of that checkpoint."""
+    from support.checkpoints import save_tiny
+
+    return cache(lambda name: save_tiny(name, tmp_path_factory.mktemp(name)))

@@ -1,0 +1,24 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import support
+from sparsegen.kernels import triton_ops
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
+    script = Path(support.__file__).with_name("compile_for.py")
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-P", script, str(capability)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    binaries = [line.split() for line in done.stdout.splitlines()]
+    assert [line for line in binaries if int(line[1]) > int(line[2])] == []
+
+    source = "".join(path.read_text() for path in Path(triton_ops.__file__).parent.glob("*.py"))
+    assert {name for name, *_ in binaries} == set(re.findall(r" launch\(\s+(_\w+),", source))

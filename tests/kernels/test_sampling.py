@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from sparsegen.kernels.layout import NO_TOKEN, Draws
+from support.targets import GPU, TWINS, on_both_backends, on_triton
+
+VOCABULARY = 20_001
+
+
+def sample(target, logits, temperature=1.0, top_p=1.0, top_k=0, seeds=None, positions=None):
+    rows = torch.arange(len(logits))
+    floats = (torch.full((len(rows),), x, device=target.device) for x in (temperature, top_p))
+    seeds = rows if seeds is None else seeds
+    positions = rows * 0 + 7 if positions is None else positions
+    ints = (target.ints(x) for x in (rows * 0 + top_k, seeds, -seeds // 3, positions))
+    return target.kernels.sample(logits.to(target.device), Draws(*floats, *ints)).cpu()
+
+
+def exact_distribution(logits, temperature, top_p, top_k):
+    ordered, order = (logits.double() / temperature).sort(descending=True)
+    probabilities = ordered[: top_k or None].softmax(0)
+    probabilities *= probabilities.cumsum(0) - probabilities < top_p
+    return torch.zeros_like(ordered).scatter(0, order[: top_k or None], probabilities)
+
+
+@pytest.mark.parametrize("target", [TWINS, pytest.param(GPU, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("varied", ["seeds", "positions"])
+@pytest.mark.parametrize("settings", [(1.0, 1.0, 0), (0.6, 0.8, 0), (1.5, 1.0, 4), (2.0, 0.7, 6)])
+def test_tokens_follow_the_exact_distribution(target, settings, varied):
+    draws = 2000
+    logits = torch.full((VOCABULARY,), -40.0)
+    likely = [3, 8195, 16387, 4, 20_000, 900, 9000, 12_345]  # the first three share a column
+    logits[likely] = torch.tensor([2.0, 1.7, 0.3, 1.1, 1.5, 0.0, 0.8, -0.4])
+    stream = {"seeds": torch.ones(draws, dtype=torch.int32), varied: torch.arange(draws)}
+    tokens = sample(target, logits.expand(draws, -1).contiguous(), *settings, **stream)
+    exact = exact_distribution(logits, *settings)
+    expected = (exact / exact.sum() * draws)[likely]
+    seen = tokens.bincount(minlength=VOCABULARY)[likely]
+    assert seen[expected > 0].sum() == draws
+    chi_square = ((seen - expected) ** 2 / expected)[expected > 0].sum()
+    assert chi_square < 24.3  # the 99.9th percentile at 7 degrees of freedom
+
+
+@on_triton
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "settings", [(0.0, 1.0, 0), (1.0, 1.0, 0), (0.6, 0.3, 0), (2.0, 0.9, 20), (9.0, 1.0, 15_000)]
+)
+def test_both_backends_draw_the_same_tokens(target, settings, dtype):
+    logits = (3 * torch.randn(64 if target == GPU else 4, VOCABULARY + 7)).to(dtype)
+    logits[0, ::2] = -torch.inf
+    logits = logits.to(target.device)[:, :VOCABULARY]
+    assert torch.equal(sample(target, logits, *settings), sample(TWINS, logits, *settings))
+
+
+@on_both_backends
+@pytest.mark.parametrize(
+    "settings", [(0.0, 1.0, 0), (1e-38, 1.0, 0), (1.0, 1e-9, 0), (1.0, 0.0, 0), (5.0, 1.0, 1)]
+)
+def test_extreme_settings_are_greedy(target, settings):
+    logits = 30 * torch.randn(3, VOCABULARY)
+    assert torch.equal(sample(target, logits, *settings), logits.argmax(1).int())
+
+
+@on_both_backends
+def test_top_k_above_the_possible_tokens(target):
+    logits = torch.full((4, VOCABULARY), -torch.inf)
+    logits[:, 5:7] = torch.tensor([0.0, -0.1])
+    assert set(sample(target, logits, top_k=50).tolist()) <= {5, 6}
+
+
+@on_both_backends
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_broken_logits_give_no_token(target, temperature):
+    logits = torch.zeros(4, VOCABULARY)
+    logits[0, 9000], logits[1, 3], logits[2], logits[3, 17] = torch.nan, torch.inf, -torch.inf, 99
+    assert sample(target, logits, temperature, 0.9).tolist() == [NO_TOKEN] * 3 + [17]

@@ -1,0 +1,88 @@
+"""Compile every kernel for a card that is not here: `python compile_for.py 90`.
+
+The wrappers are called as usual, on CPU tensors, with a driver that only names the target.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from sparsegen.kernels import triton_ops as ops
+from sparsegen.kernels.layout import Draws, Linear, Mask, Norm, PagedKV, Queries
+from sparsegen.kernels.triton_ops import launch
+
+CARDS = {
+    80: launch.Card(80, 108, 163 * 1024),
+    89: launch.Card(89, 128, 99 * 1024),
+    90: launch.Card(90, 132, 227 * 1024),
+}
+
+
+def pretend(card):
+    """Make launches compile and not run; returns the list that collects the binaries."""
+    launch.INTERPRETER = card
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    binaries, run = [], JITFunction.run
+    JITFunction.run = lambda kernel, *args, warmup, **options: binaries.append(
+        run(kernel, *args, warmup=True, **options)
+    )
+    return binaries
+
+
+def ints(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def attention_arguments(heads, kv_heads, dim, value_dim, dtype, page_size=64):
+    k = torch.zeros(4, kv_heads, page_size, dim, dtype=dtype)
+    q, out = (torch.zeros(32, heads, width, dtype=dtype) for width in (dim, value_dim))
+    return q, PagedKV(k, k[..., :value_dim], ints(4, 4)), Queries(*ints(4, 4), longest=8), out, 1.0
+
+
+def call_everything():
+    half = torch.bfloat16
+    for shape in [
+        (128, 1, 576, 512, half),
+        (4, 4, 13, 13, torch.float16),
+        (4, 2, 128, 128, torch.float32),
+    ]:
+        ops.decode(*attention_arguments(*shape))
+        ops.extend(*attention_arguments(*shape))
+
+    q, kv, queries, *_ = arguments = attention_arguments(28, 4, 128, 128, half)
+    ops.decode(*arguments)
+    ops.extend(*arguments)
+    ops.extend(*arguments, window=9, mask=Mask(ints(9).bool(), ints(4).long()))
+    ops.short_pass(*arguments)
+    bounds = torch.zeros(4, 4, 4, 256, dtype=half)
+    ops.summarize_blocks(kv.k[None], bounds[None], kv.table, ints(4), ints(4))
+    scores = ops.score_blocks(q, kv, bounds, queries)
+    ops.sparse_decode(*arguments, ops.top_blocks(scores, kv, queries, ints(4), 16, 1, 1))
+
+    norm = Norm(q[0, 0], None, 1e-6)
+    ops.rotate_and_cache(q, kv, ints(32), torch.zeros(32, 128), (norm, norm))
+    layer = Linear(torch.zeros(4608, 3584, dtype=half))
+    for tokens in (1, 64, 128, 1024):
+        x = torch.zeros(tokens, 3584, dtype=half)
+        layer_for_one_token = layer if tokens < 1024 else Linear(layer.weight[:32])
+        ops.linear(x, layer_for_one_token)
+        ops.activated_linear(x, layer_for_one_token, "silu", gated=True)
+    ops.add_norm(x[:1], ops.linear_in_parts(x[:1], layer), Norm(x[0], x[0], 1e-6))
+    ops.sample(torch.zeros(4, 151_936, dtype=half), Draws(*torch.zeros(2, 4), *ints(4, 4)))
+
+
+if __name__ == "__main__":
+    card = CARDS[int(sys.argv[1])]
+    binaries = pretend(card)
+    call_everything()
+    for binary in binaries:
+        print(binary.name, binary.metadata.shared, card.shared_bytes)
