@@ -1,0 +1,1 @@
+"""Checkpoints, tokenizers and the one decoder that every supported family configures."""

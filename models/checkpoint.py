@@ -1,0 +1,71 @@
+"""A checkpoint's files, in a folder or on the Hugging Face hub. Only data is ever read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .errors import CheckpointError
+
+
+class Checkpoint:
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name = name
+        self.revision = revision
+        self._folder = Path(name).expanduser()
+
+    def find(self, filename: str) -> Path | None:
+        """The file on this machine, fetched if need be; None if the checkpoint has none."""
+        if self._folder.is_dir():
+            path = self._folder / filename
+            return path if path.is_file() else None
+        return self._fetch(filename)
+
+    def require(self, filename: str) -> Path:
+        if path := self.find(filename):
+            return path
+        if self._folder.is_dir():
+            raise CheckpointError(f"the folder has no {filename}")
+        raise CheckpointError(
+            f"it is no folder, and its {filename} could not be fetched from the hub; "
+            "check the name and the network"
+        )
+
+    def read_json(self, filename: str, required: bool = False) -> dict[str, Any]:
+        path = self.require(filename) if required else self.find(filename)
+        try:
+            content = json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise CheckpointError(f"{filename} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{filename} does not hold a JSON object")
+        return content
+
+    def weight_files(self) -> list[Path]:
+        if single := self.find("model.safetensors"):
+            return [single]
+        if shards := self.read_json("model.safetensors.index.json").get("weight_map"):
+            return [self.require(shard) for shard in sorted(set(shards.values()))]
+        raise CheckpointError(
+            "it has neither model.safetensors nor an index of shards; pickled weights are never "
+            "loaded, so save it again as safetensors"
+        )
+
+    def _fetch(self, filename: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download  # slow, and a folder needs none of it
+
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except errors.EntryNotFoundError:
+            return None
+        except errors.HFValidationError:
+            raise CheckpointError("it is neither a folder nor a hub name") from None
+        except errors.GatedRepoError:
+            raise CheckpointError("it is gated; accept its terms and run `hf auth login`") from None
+        except errors.RevisionNotFoundError:
+            raise CheckpointError(f"it has no revision {self.revision!r}") from None
+        except errors.RepositoryNotFoundError:
+            raise CheckpointError(
+                "no folder or hub model that you can read has that name"
+            ) from None
+        except errors.HfHubHTTPError as error:
+            raise CheckpointError(f"the hub refused {filename}: {error}") from None

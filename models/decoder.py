@@ -1,0 +1,66 @@
+"""The decoder-only transformer that every family configures."""
+
+import torch
+from torch import Tensor
+
+from ..kernels.backend import Kernels
+from .batch import Batch, Plane
+from .config import DecoderConfig
+from .weights import LayerWeights, Weights
+
+
+class Decoder:
+    def __init__(self, config: DecoderConfig, weights: Weights, kernels: Kernels) -> None:
+        self.config = config
+        self.weights = weights
+        self.kernels = kernels
+        self.device: torch.device = weights.embedding.device
+        self.dtype: torch.dtype = weights.embedding.dtype
+        self._angles = config.rope.table(config.context, self.device) if config.rope else None
+
+    @property
+    def planes(self) -> list[Plane]:
+        return [Plane(name, self.config.kv_heads, self.config.head_dim) for name in ("k", "v")]
+
+    @property
+    def activation_bytes(self) -> int:
+        """A bound on what one token holds at once during a pass."""
+        config = self.config
+        widths = 3 * config.mlp + 6 * config.hidden + 4 * config.heads * config.head_dim
+        return widths * self.dtype.itemsize
+
+    def forward(self, batch: Batch) -> Tensor | None:
+        """Extend the cache; return logits [R, vocabulary], or None if no row needs any."""
+        config, weights, kernels = self.config, self.weights, self.kernels
+        residual = weights.embedding.index_select(0, batch.tokens)
+        if weights.positions is not None:
+            residual += weights.positions.index_select(0, batch.positions)
+        angles = None if self._angles is None else self._angles.index_select(0, batch.positions)
+
+        update = None  # the last block's output, which the next norm adds to the residual
+        for index, layer in enumerate(weights.layers):
+            normed = kernels.add_norm(residual, update, layer.attention_norm)
+            qkv = kernels.linear(normed, layer.qkv).view(len(normed), -1, config.head_dim)
+            q = batch.reader.write(index, qkv, angles, layer.head_norms)
+            # Past the last layer's keys and values, only the rows that need logits matter.
+            is_last = index == config.layers - 1
+            if is_last and len(batch.logit_rows) == 0:
+                return None
+            attended = batch.reader.attend(index, q, config.scales[index], config.windows[index])
+            if is_last:
+                attended = attended.index_select(0, batch.logit_rows)
+                residual = residual.index_select(0, batch.logit_rows)
+            update = self._after_attention(layer, residual, attended.flatten(1))
+        return kernels.linear(kernels.add_norm(residual, update, weights.final_norm), weights.head)
+
+    def _after_attention(self, layer: LayerWeights, residual: Tensor, attended: Tensor) -> Tensor:
+        """Add attention's output to the residual; return the MLP's, in parts [S, T, hidden]."""
+        config, kernels = self.config, self.kernels
+        projected = kernels.linear_in_parts(attended, layer.out)
+        if config.parallel_residual:
+            normed = kernels.add_norm(residual, None, layer.mlp_norm)
+            residual += projected.sum(0)
+        else:
+            normed = kernels.add_norm(residual, projected, layer.mlp_norm)
+        inner = kernels.activated_linear(normed, layer.up, config.activation, config.gated)
+        return kernels.linear_in_parts(inner, layer.down)

@@ -1,0 +1,96 @@
+"""Rotary position embeddings and the ways in which checkpoints stretch them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor  # [rotated channels / 2] float32
+    gain: float  # on cosines and sines
+    context: int  # the longest text that the stretching is meant for
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], channels: int, context: int, default_theta: float
+    ) -> Self:
+        options = rope_options(config)
+        theta = options.get("rope_theta", default_theta)
+        base = 1.0 / theta ** (torch.arange(0, channels, 2).float() / channels)
+        key = "original_max_position_embeddings"
+        trained = config.get(key) or options.get(key, context)
+        match options.get("rope_type", options.get("type", "default")):
+            case "default":
+                return cls(base, 1.0, context)
+            case "linear":
+                return cls(base / options["factor"], 1.0, context)
+            case "llama3":
+                return cls(_llama3(base, options, trained), 1.0, context)
+            case "yarn":
+                factor = options.get("factor", context / trained)
+                frequencies = _yarn(base, options, trained, theta, factor)
+                # Model cards tell users to turn YaRN on and leave the stated context as it is.
+                return cls(
+                    frequencies, _yarn_gain(options, factor), max(context, int(trained * factor))
+                )
+            case other:
+                raise CheckpointError(
+                    f"RoPE type {other!r} is not supported; default, linear, llama3 and yarn are"
+                )
+
+    def table(self, positions: int, device: torch.device) -> Tensor:
+        """[positions, rotated channels] float32: cosines, then sines."""
+        angles = torch.arange(positions, device=device)[:, None] * self.frequencies.to(device)
+        return torch.cat([angles.cos(), angles.sin()], 1) * self.gain
+
+
+def rope_options(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 saves `rope_scaling`, and transformers 5 `rope_parameters`."""
+    options = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in options.values()):
+        raise CheckpointError("rope_parameters that differ by layer type are not supported")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _blend(base: Tensor, factor: float, unstretched: Tensor) -> Tensor:
+    share = unstretched.clamp(0, 1)
+    return base / factor * (1 - share) + base * share
+
+
+def _llama3(base: Tensor, options: dict[str, Any], trained: int) -> Tensor:
+    turns = trained * base / (2 * math.pi)
+    low, high = options["low_freq_factor"], options["high_freq_factor"]
+    return _blend(base, options["factor"], (turns - low) / (high - low))
+
+
+def _yarn(
+    base: Tensor, options: dict[str, Any], trained: int, theta: float, factor: float
+) -> Tensor:
+    """Peng et al., 2023: stretch only the channels that turn few times in the trained context."""
+
+    def channel_turning(turns: float) -> float:
+        return len(base) * math.log(trained / (turns * 2 * math.pi), theta)
+
+    first = channel_turning(options.get("beta_fast") or 32)
+    last = channel_turning(options.get("beta_slow") or 1)
+    if options.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(base) - 1)
+    return _blend(base, factor, 1 - (torch.arange(len(base)) - first) / (last - first or 0.001))
+
+
+def _yarn_gain(options: dict[str, Any], factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if "attention_factor" in options:
+        return options["attention_factor"]
+    if options.get("mscale") and options.get("mscale_all_dim"):
+        return gain(options["mscale"]) / gain(options["mscale_all_dim"])
+    return gain(1)
