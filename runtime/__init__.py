@@ -1,0 +1,20 @@
+"""The public API. Everything that is not named here is internal and may change."""
+
+from typing import TYPE_CHECKING, Any
+
+from .errors import SetupError
+from .jobs.rows import Request, Result
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+__all__ = ["Engine", "Request", "Result", "SetupError"]
+
+
+def __getattr__(name: str) -> Any:
+    # The engine brings in torch, which planning and the checking of flags do without.
+    if name == "Engine":
+        from .engine import Engine
+
+        return Engine
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,61 @@
+"""Where a model runs, and on which kernels."""
+
+import os
+import platform
+import resource
+import sys
+from importlib.util import find_spec
+
+import torch
+
+from ..kernels.backend import Kernels
+from ..models.checkpoint import Checkpoint
+from ..models.errors import CheckpointError
+from ..models.model import Model
+from .errors import SetupError
+from .settings import Placement
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, present = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= present:
+        raise SetupError(f"--device {name} was asked for, but torch sees {present} CUDA devices")
+    return torch.device("cuda", index)
+
+
+def choose_kernels(backend: str, device: torch.device) -> Kernels:
+    if backend == "torch" or (backend == "auto" and device.type == "cpu"):
+        return Kernels("torch")
+    if not find_spec("triton"):
+        raise SetupError("Triton is not installed; install it, or pass --backend torch")
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise SetupError("on the CPU, Triton runs only in its interpreter: set TRITON_INTERPRET=1")
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise SetupError("the Triton kernels need an Ampere GPU or newer; pass --backend torch")
+    return Kernels("triton")
+
+
+def load_model(name: str, placement: Placement) -> Model:
+    device = choose_device(placement.device)
+    kernels = choose_kernels(placement.backend, device)
+    try:
+        return Model.load(Checkpoint(name, placement.revision), device, placement.dtype, kernels)
+    except CheckpointError as error:
+        raise SetupError(f"cannot load {name}: {error}") from None
+    except torch.OutOfMemoryError:
+        raise SetupError(f"the weights of {name} do not fit in {device}'s free memory") from None
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"cpu ({platform.machine()}, {torch.get_num_threads()} threads)"
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,147 @@
+"""A model with its cache, ready to generate."""
+
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import torch
+
+from ..models.model import Model
+from .devices import describe, load_model, peak_memory
+from .errors import SetupError, log
+from .execution.cache import Cache, count_pages
+from .execution.runner import Runner
+from .job import Job
+from .jobs.generation import Generation
+from .jobs.rows import Request, Result
+from .modes import build_mode
+from .planning.pages import PagePool
+from .planning.scheduler import Limits, Scheduler
+from .planning.tally import Tally
+from .settings import Options, Sparsity
+from .stats import Stats
+
+DEFAULT_LIMITS = {
+    "cuda": Limits(seats=512, step_tokens=16_384, riding_tokens=384),
+    "cpu": Limits(seats=128, step_tokens=1024),
+}
+PAGE_SIZES = {"cuda": 64, "cpu": 16}
+
+
+class Engine:
+    """Its public parts are `load`, `generate` and `stats`. It serves one job at a time."""
+
+    def __init__(self, model: Model, options: Options, load_s: float = 0.0) -> None:
+        began = time.perf_counter()
+        decoder, capacity = model.decoder, options.capacity
+        context, usual = decoder.config.context, DEFAULT_LIMITS[decoder.device.type]
+        self.model, self._options = model, options
+        self._sampling = options.sampling_over(model.generation_config)
+        self._max_len = capacity.max_model_len or context
+        if self._max_len > context:
+            raise SetupError(
+                f"--max-model-len is {self._max_len:,}, but the model holds {context:,} tokens"
+            )
+        self._limits = limits = Limits(
+            capacity.max_num_seqs or usual.seats,
+            capacity.max_num_batched_tokens or usual.step_tokens,
+            usual.riding_tokens,
+        )
+        self._policy, selector = build_mode(options, decoder)
+
+        planes = decoder.planes + (selector.planes if selector else [])
+        page_size = max(PAGE_SIZES[decoder.device.type], self._policy.block_size)
+        pages = count_pages(decoder, planes, page_size, capacity, limits, self._max_len)
+        self.pool = PagePool(pages, page_size, capacity.prefix_caching)
+        width = min(pages, self.pool.pages_for(self._max_len))
+        cache = Cache(decoder, planes, pages, page_size, limits.seats, width)
+        # The twins read lengths on the host, which a graph cannot hold.
+        can_graph = decoder.device.type == "cuda" and decoder.kernels.backend == "triton"
+        graphs = can_graph and not capacity.enforce_eager
+        self.runner = Runner(model, cache, selector, limits, graphs)
+
+        self._load_s = load_s + time.perf_counter() - began
+        self._is_busy = False
+        self._reset_stats()
+
+    @classmethod
+    def load(cls, model: str | Path, *, preset: str | Path = "sparse", **settings: Any) -> Self:
+        """Load a hub name or a folder. Settings are `gen run`'s flags, with underscores."""
+        began = time.perf_counter()
+        options = Options.resolve(preset, settings)
+        if options.mode == "dense" and (idle := settings.keys() & Sparsity.__struct_fields__):
+            log.warning("dense mode has no use for %s", ", ".join(sorted(idle)))
+        loaded = load_model(str(model), options.placement)
+        return cls(loaded, options, time.perf_counter() - began)
+
+    def generate(self, requests: Iterable[Request]) -> Iterator[Result]:
+        """Yield one result for each request, as they finish. Requests are read as room appears."""
+        if self._is_busy:
+            raise SetupError("the engine is still generating; finish or close that iterator first")
+        self._is_busy = True
+        job = self.start_job(requests)
+        try:
+            yield from job.run()
+        except torch.OutOfMemoryError:
+            raise SetupError(
+                "the GPU ran out of memory; lower --gpu-memory-utilization or "
+                "--max-num-batched-tokens"
+            ) from None
+        finally:
+            if job.is_unfinished:
+                # It holds pages, and may have published some that no step went on to write.
+                self.pool.clear()
+            self.runner.stream.mark()()
+            self._is_busy = False
+
+    @property
+    def stats(self) -> Stats:
+        """The current `generate`, or else the last."""
+        stats, tally = self._stats, self._tally
+        return msgspec.structs.replace(
+            stats,
+            cached_prompt_tokens=tally.cached_prompt_tokens,
+            output_tokens_per_s=stats.output_tokens / stats.elapsed_s if stats.elapsed_s else 0.0,
+            kv_read_fraction=tally.read_fraction,
+            sparse_tokens=tally.sparse_tokens,
+            blocks_skipped=tally.blocks_skipped,
+            rectifications=tally.rectifications,
+            preemptions=tally.preemptions,
+            peak_memory_bytes=peak_memory(self.model.decoder.device),
+        )
+
+    def start_job(self, requests: Iterable[Request]) -> Job:
+        """Internal: `generate` without its guards, for benchmarks that steer the scheduler."""
+
+        def start(request: Request, line: int) -> Generation:
+            model, sampling = self.model, self._sampling
+            return Generation(request, line, model, sampling, self._max_len, self.pool.tokens)
+
+        self._reset_stats()
+        scheduler = Scheduler(self._policy, self.pool, self._limits, self._tally)
+        return Job(requests, start, scheduler, self.runner, self._stats)
+
+    def _reset_stats(self) -> None:
+        decoder, options = self.model.decoder, self._options
+        settings = {
+            "preset": options.name,
+            "dtype": str(decoder.dtype).removeprefix("torch."),
+            **msgspec.structs.asdict(self._sampling),
+            **(msgspec.structs.asdict(options.sparsity) if options.mode != "dense" else {}),
+            "max_model_len": self._max_len,
+            "max_num_seqs": self._limits.seats,
+            "max_num_batched_tokens": self._limits.step_tokens,
+            "kv_cache_tokens": self.pool.tokens,
+            "prefix_caching": options.capacity.prefix_caching,
+        }
+        self._tally = Tally(decoder.config.windows, self._policy.block_size)
+        self._stats = Stats(
+            model=self.model.name,
+            mode=options.mode,
+            settings=settings,
+            device=describe(decoder.device),
+            backend=decoder.kernels.backend,
+            load_s=self._load_s,
+        )

@@ -1,0 +1,142 @@
+"""Lays a plan out as one array of integers, so that a step costs one copy to the device.
+
+The layout depends only on the step's `Shape`. Rounding shapes up lets a few CUDA graphs serve all
+small steps; padding rows belong to the scratch seat and padding entries are zeros.
+"""
+
+from functools import cache
+from itertools import chain
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..planning.plan import Draw, Plan, Read, Span
+
+Ints = NDArray[np.int32]
+Array = TypeVar("Array", Ints, Tensor)
+
+# A span of at most this many tokens, behind at least this many, is too narrow to fill the card
+# unless its cache is split.
+SHORT_PASS_TOKENS = 128
+SHORT_PASS_PREFIX = 1024
+ALIGNMENT = 4  # entries: Triton compiles again for a pointer that is off a 16-byte boundary
+
+
+class Shape(NamedTuple):
+    """A step's sizes. Its spans fall into four groups, each served by one attention kernel."""
+
+    tokens: int
+    logits: int
+    dense: int  # one token, read in full
+    sparse: int  # one token, read sparsely
+    extend: int  # many tokens
+    short: int  # few tokens over a long cache
+    longest_short: int
+
+    def rounded(self) -> "Shape":
+        tokens = _round_up(self.tokens, 8 if self.tokens <= 16 else 16, per_octave=8)
+        if self.extend or self.short:
+            tokens = _round_up(tokens, 64, per_octave=8)
+            rows = _round_up(max(self.logits, self.dense, self.sparse), 64, per_octave=4)
+        else:
+            rows = tokens
+        return Shape(
+            tokens=tokens,
+            logits=self.logits and rows,
+            dense=self.dense and rows,
+            sparse=self.sparse and rows,
+            extend=self.extend and (8 if self.extend <= 8 else _round_up(self.extend, 64, 1)),
+            short=self.short and _round_up(self.short, 1, per_octave=4),
+            longest_short=self.short and _round_up(self.longest_short, 8, per_octave=1),
+        )
+
+
+def _round_up(size: int, least_step: int, per_octave: int) -> int:
+    """Up to one of `per_octave` evenly spaced sizes between two powers of two."""
+    step = max(least_step, (1 << max(size - 1, 0).bit_length()) // (2 * per_octave))
+    return -(-size // step) * step
+
+
+@cache
+def _sections(shape: Shape) -> tuple[dict[str, tuple[int, int, int, int]], int]:
+    """Each section's start, lines, stride and width, and the size of them all."""
+    sizes = {
+        "tokens": (3, shape.tokens),  # id, position, seat
+        "logits": (8, shape.logits),  # row, seat, then the six columns of Draws
+        # first row, count, seat, cached length, kept blocks
+        **{group: (5, getattr(shape, group)) for group in ("dense", "sparse", "extend", "short")},
+    }
+    sections, start = {}, 0
+    for name, (lines, width) in sizes.items():
+        stride = -(-width // ALIGNMENT) * ALIGNMENT
+        sections[name] = (start, lines, stride, width)
+        start += lines * stride
+    return sections, start
+
+
+def packed_size(shape: Shape) -> int:
+    return _sections(shape)[1]
+
+
+def split_sections(buffer: Array, shape: Shape) -> dict[str, Array]:
+    """Views of the host's or the device's buffer."""
+    return {
+        name: buffer[start : start + lines * stride].reshape(lines, stride)[:, :width]
+        for name, (start, lines, stride, width) in _sections(shape)[0].items()
+    }
+
+
+def draw_words(draw: Draw) -> Ints:
+    """A row's sampling settings as five 32-bit words."""
+    floats = np.array([draw.temperature, draw.top_p], np.float32).view(np.int32)
+    return np.concatenate(
+        [floats, np.array([draw.top_k], np.int32), np.array([draw.seed], np.uint64).view(np.int32)]
+    )
+
+
+class Packer:
+    def __init__(self, plan: Plan) -> None:
+        flat = np.fromiter(chain.from_iterable(plan.spans), np.int32)
+        seats, starts, lengths, reads, kept, samples = flat.reshape(-1, len(Span._fields)).T
+        self._tokens = plan.tokens
+        self._spans = np.stack([lengths.cumsum() - lengths, lengths, seats, starts + lengths, kept])
+        self._samples = samples.nonzero()[0]
+        is_full, is_single = reads == Read.FULL, lengths == 1
+        is_short = ~is_single & (lengths <= SHORT_PASS_TOKENS) & (starts >= SHORT_PASS_PREFIX)
+        self._groups = {
+            "dense": (is_full & is_single).nonzero()[0],
+            "sparse": (~is_full).nonzero()[0],
+            "extend": (~is_single & ~is_short).nonzero()[0],
+            "short": is_short.nonzero()[0],
+        }
+        self.shape = Shape(
+            tokens=len(plan.tokens),
+            logits=len(self._samples),
+            longest_short=int(lengths[is_short].max(initial=0)),
+            **{name: len(members) for name, members in self._groups.items()},
+        )
+
+    def write(self, buffer: Ints, shape: Shape, draws: Ints, scratch_seat: int) -> None:
+        """Fill `buffer` for a shape at least as large as ours; draws is [seats, 5]."""
+        buffer[: packed_size(shape)] = 0
+        sections = split_sections(buffer, shape)
+        first_rows, lengths, seats, ends, _ = self._spans
+
+        count = len(self._tokens)
+        ids, positions, token_seats = sections["tokens"]
+        ids[:count] = self._tokens
+        positions[:count] = np.arange(count) + (ends - lengths - first_rows).repeat(lengths)
+        token_seats[:count] = seats.repeat(lengths)
+        token_seats[count:] = scratch_seat
+
+        samples, logits = self._samples, sections["logits"]
+        logits[1] = scratch_seat
+        logits[0, : len(samples)] = (first_rows + lengths - 1)[samples]
+        logits[1, : len(samples)] = seats[samples]
+        logits[2:7, : len(samples)] = draws[seats[samples]].T
+        logits[7, : len(samples)] = ends[samples]
+
+        for name, members in self._groups.items():
+            sections[name][:, : len(members)] = self._spans[:, members]

@@ -1,0 +1,53 @@
+"""When work happens: at once on the CPU, or queued on a CUDA stream and replayed from graphs."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+
+class Immediate:
+    replays = 0
+
+    def active(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def run(self, key: Hashable | None, work: Callable[[], None]) -> None:
+        work()
+
+    def mark(self) -> Callable[[], None]:
+        return lambda: None
+
+
+class Queued:
+    def __init__(self, device: torch.device) -> None:
+        self.replays = 0
+        self._stream = torch.cuda.Stream(device)
+        self._stream.wait_stream(torch.cuda.current_stream(device))
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        # Graphs run one at a time and keep nothing of their own, so all share one pool.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def active(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
+
+    def run(self, key: Hashable | None, work: Callable[[], None]) -> None:
+        """Queue `work`. With a key, the work must be the same whenever the key is."""
+        if graph := self._graphs.get(key):
+            graph.replay()
+            self.replays += 1
+            return
+        work()  # also compiles what the capture needs
+        if key is not None:
+            # Not torch.cuda.graph(), which would wait for the device and empty the allocator.
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+            self._graphs[key] = graph
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for all that has been queued so far."""
+        return self._stream.record_event().synchronize

@@ -1,0 +1,1 @@
+"""Decides what each step computes. It works on integers alone and imports no torch."""

@@ -1,0 +1,199 @@
+"""Continuous batching: shares seats, pages and a step's tokens among the sequences."""
+
+import heapq
+from dataclasses import dataclass
+
+from .pages import PagePool
+from .plan import PENDING, Plan, Read, Span
+from .policies import Policy
+from .sequence import Sequence
+from .tally import Tally
+
+# Within each run of this many arrivals, the longest answers start first.
+LOOK_AHEAD = 1024
+
+
+@dataclass(frozen=True)
+class Limits:
+    seats: int
+    step_tokens: int
+    # A step of this many tokens takes little longer than reading the weights does; 0 if none does.
+    riding_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Step:
+    plan: Plan
+    samplers: list[Sequence]  # whose tokens the step returns, in order
+    budget: int  # tokens that may still be added
+
+
+class Scheduler:
+    """Plans run ahead of results: a sequence is planned again before its token has come back."""
+
+    def __init__(self, policy: Policy, pool: PagePool, limits: Limits, tally: Tally) -> None:
+        self.tally = tally
+        self.expects_more = True  # sequences may still be added
+        self.hold_at: int | None = None  # no sequence generates more; benchmarks part phases by it
+        self.policy = policy
+        self._pool = pool
+        self._limits = limits
+        self._waiting: list[tuple[tuple[int, ...], Sequence]] = []  # a heap
+        self._running: dict[Sequence, int] = {}  # to seats, oldest first
+        self._free_seats = list(reversed(range(limits.seats)))
+        self._arrivals = 0
+        self._steps_since_tick = 0
+        self.waiting_tokens = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def add(self, sequence: Sequence) -> None:
+        """Its `limit - 1` tokens must fit in the pool."""
+        answer = sequence.limit - sequence.prompt
+        sequence.rank = (self._arrivals // LOOK_AHEAD, -answer, self._arrivals)
+        self._arrivals += 1
+        self._wait(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """A step in flight may still write its pages, but before any later step reads them."""
+        if sequence in self._running:
+            self._unseat(sequence)
+        elif sequence.known < sequence.limit:  # preempted while its last token was on the way
+            self._waiting.remove((sequence.rank, sequence))
+            heapq.heapify(self._waiting)
+            self.waiting_tokens -= sequence.known
+
+    def next_step(self) -> Step:
+        step = Step(Plan(), [], self._limits.step_tokens)
+        preemptions = self.tally.preemptions
+        prefilling, due = self._decode(step)
+
+        # Rows wait for a shared tick to rectify. That aligns them, so each waits only once.
+        self._steps_since_tick += 1
+        if due and (self._steps_since_tick > self.policy.period or not step.plan.spans):
+            self._catch_up(step, due)
+            if step.budget:  # else the tick goes on in the next step
+                self._steps_since_tick = 0
+
+        step.budget = min(step.budget, self._prefill_allowance(step, prefilling))
+        self._catch_up(step, prefilling)
+        # A preempted sequence's last token has to come back before it is admitted again.
+        if self.tally.preemptions == preemptions:
+            self._admit(step)
+        return step
+
+    def _decode(self, step: Step) -> tuple[list[Sequence], list[Sequence]]:
+        """Plan the one-token spans. Returns who has more to prefill, and who is due to rectify."""
+        prefilling, due = [], []
+        for sequence, seat in list(self._running.items()):
+            if sequence.seat is None:
+                continue
+            if sequence.known == sequence.limit:
+                self._unseat(sequence)  # its last token is on the way
+                continue
+            span = self.policy.next_span(sequence, seat, 2)
+            if span.start < sequence.computed:
+                due.append(sequence)
+            elif span.length > 1:
+                prefilling.append(sequence)
+            elif step.budget and not self._is_held(sequence) and self._make_room(step, sequence):
+                self._commit(step, sequence, span)
+        return prefilling, due
+
+    def _is_held(self, sequence: Sequence) -> bool:
+        return self.hold_at is not None and sequence.known - sequence.prompt >= self.hold_at
+
+    def _prefill_allowance(self, step: Step, prefilling: list[Sequence]) -> int:
+        """Towards a job's end, spread the prefill that can wait over steps that decode anyway."""
+        decoding = len(step.plan.tokens)
+        spare = self._limits.riding_tokens - decoding
+        pending = [*prefilling, *(sequence for _, sequence in self._waiting[:1])]
+        if self.expects_more or not pending or not step.samplers or spare < decoding // 4:
+            return step.budget
+        steps_left = max(sequence.limit - sequence.known for sequence in step.samplers)
+        answer = pending[0].limit - pending[0].known
+        can_wait = answer < steps_left and self.waiting_tokens < spare * steps_left
+        return spare if can_wait else step.budget
+
+    def _catch_up(self, step: Step, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if step.budget and sequence.seat is not None:
+                span = self.policy.next_span(sequence, sequence.seat, step.budget)
+                self._commit(step, sequence, span)
+
+    def _admit(self, step: Step) -> None:
+        pool = self._pool
+        while self._waiting and self._free_seats and step.budget:
+            _, sequence = self._waiting[0]
+            # At least one token is computed in full, so a sparse read never meets a shared page
+            # in the very step that writes it.
+            shared = pool.find_prefix(sequence, self.policy.frontier(sequence) - 1)
+            needed = pool.pages_for(sequence.known)
+            # A page is left for each running sequence, or admission would soon be undone.
+            if needed - pool.count_held(shared) + len(self._running) > pool.available:
+                return
+            heapq.heappop(self._waiting)
+            self.waiting_tokens -= sequence.known
+            pool.share(shared)
+            if not sequence.was_preempted:
+                self.tally.cached_prompt_tokens += len(shared) * pool.page_size
+            sequence.seat = seat = self._running[sequence] = self._free_seats.pop()
+            sequence.pages = shared + [pool.take() for _ in range(needed - len(shared))]
+            sequence.exact = sequence.computed = len(shared) * pool.page_size
+            sequence.published, sequence.summarized = len(shared), 0
+            step.plan.admitted.append((seat, sequence.draw))
+            step.plan.new_pages += [(seat, *entry) for entry in enumerate(sequence.pages)]
+            self._catch_up(step, [sequence])
+
+    def _make_room(self, step: Step, sequence: Sequence) -> bool:
+        """Give the next token a slot, at the cost of the youngest; false if that is itself."""
+        if sequence.computed < len(sequence.pages) * self._pool.page_size:
+            return True
+        while not self._pool.available:
+            youngest = next(reversed(self._running))
+            self._unseat(youngest)
+            if youngest.known < youngest.limit:
+                youngest.was_preempted = True
+                self.tally.preemptions += 1
+                self._wait(youngest)
+            if youngest is sequence:
+                return False
+        page = self._pool.take()
+        step.plan.new_pages.append((self._running[sequence], len(sequence.pages), page))
+        sequence.pages.append(page)
+        return True
+
+    def _commit(self, step: Step, sequence: Sequence, span: Span) -> None:
+        plan, end = step.plan, span.start + span.length
+        self.tally.count(sequence, span)
+        plan.spans.append(span)
+        plan.tokens += sequence.tokens[span.start : end]
+        if end > len(sequence.tokens):
+            plan.tokens.append(PENDING)
+        step.budget -= span.length
+        sequence.computed = end
+        if span.samples:
+            sequence.known += 1
+            step.samplers.append(sequence)
+
+        block = span.start // self.policy.block_size
+        if span.read is Read.FULL:
+            sequence.exact = end
+            if block < sequence.summarized:
+                sequence.summarized = block
+            if end // self._pool.page_size > sequence.published:
+                self._pool.publish(sequence)
+        elif sequence.summarized < block:
+            plan.stale_blocks.append((span.seat, range(sequence.summarized, block)))
+            sequence.summarized = block
+
+    def _wait(self, sequence: Sequence) -> None:
+        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self.waiting_tokens += sequence.known
+
+    def _unseat(self, sequence: Sequence) -> None:
+        self._free_seats.append(self._running.pop(sequence))
+        self._pool.release(sequence.pages)
+        sequence.seat, sequence.pages = None, []

@@ -1,0 +1,155 @@
+"""Settings, their limits, and the order in which their sources count."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ..presets import shipped
+from .errors import SetupError, log
+
+T = TypeVar("T")
+Positive = Annotated[int, Meta(ge=1, lt=2**31)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+StopString = Annotated[str, Meta(min_length=1)]
+Mode = Literal["dense", "sparse"]
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def updated(self, changes: dict[str, Any]) -> Self:
+        """A checked copy with those of `changes` that are its fields and are set."""
+        own = {name: changes[name] for name in self.__struct_fields__ if name in changes}
+        own = {name: value for name, value in own.items() if value is not None}
+        return msgspec.convert(msgspec.structs.asdict(self) | own, type(self)) if own else self
+
+
+class Sampling(Settings, frozen=True):
+    max_tokens: Count = 256
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    top_p: Share = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 and -1 are off
+    seed: int = 0
+    stop: StopString | tuple[StopString, ...] = ()
+    stop_token_ids: tuple[Count, ...] = ()
+    ignore_eos: bool = False
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else self.stop
+
+
+class Sparsity(Settings, frozen=True):
+    selector: Literal["minmax"]
+    sparse_ratio: Share
+    block_size: Literal[4, 8, 16, 32, 64, 128, 256]
+    min_blocks: Count
+    local_blocks: Positive  # the block being written has no summary, so it is always read
+    sink_blocks: Count
+    rectify_every: Count  # 0: never
+    sparse_from: Count
+
+
+class Capacity(Settings, frozen=True):
+    """None is worked out from the model and the device."""
+
+    max_model_len: Annotated[int, Meta(ge=2)] | None = None
+    max_num_seqs: Annotated[int, Meta(ge=1, le=8192)] | None = None
+    max_num_batched_tokens: Annotated[int, Meta(ge=1, le=131_072)] | None = None
+    gpu_memory_utilization: Share = 0.9
+    kv_cache_tokens: Positive | None = None
+    prefix_caching: bool = True
+    enforce_eager: bool = False
+
+
+class Placement(Settings, frozen=True):
+    revision: str | None = None
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    backend: Literal["auto", "triton", "torch"] = "auto"
+
+
+SETTING_NAMES = {name for group in Settings.__subclasses__() for name in group.__struct_fields__}
+
+
+class Preset(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A preset file."""
+
+    format: Literal[1] = 1
+    description: str = ""
+    mode: Mode
+    sparsity: dict[str, Any] = {}
+    sampling: dict[str, Any] = {}
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """A preset with the flags laid over it."""
+
+    name: str
+    mode: Mode
+    sparsity: Sparsity
+    sampling: dict[str, Any]  # only what was set: the checkpoint supplies the rest
+    capacity: Capacity
+    placement: Placement
+
+    @classmethod
+    def resolve(cls, preset: str | Path, flags: dict[str, Any]) -> Self:
+        if unknown := set(flags) - SETTING_NAMES:
+            raise SetupError(f"there is no setting named {unknown.pop()!r}")
+        flags = {name: value for name, value in flags.items() if value is not None}
+        stored = read_preset(preset)
+        try:
+            sparsity = msgspec.convert(read_preset("sparse").sparsity | stored.sparsity, Sparsity)
+            msgspec.convert(stored.sampling, Sampling)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"preset {preset}: {explain(error)}") from None
+        try:
+            Sampling().updated(flags)
+            sampling = {name: flags[name] for name in Sampling.__struct_fields__ if name in flags}
+            return cls(
+                name=Path(preset).stem,
+                mode=stored.mode,
+                sparsity=sparsity.updated(flags),
+                sampling=stored.sampling | sampling,
+                capacity=Capacity().updated(flags),
+                placement=Placement().updated(flags),
+            )
+        except msgspec.ValidationError as error:
+            raise SetupError(f"bad setting {explain(error)}") from None
+
+    def sampling_over(self, generation_config: dict[str, Any]) -> Sampling:
+        """The job's sampling: these options, else the checkpoint's, else greedy."""
+        suggested = {"max_tokens": generation_config.get("max_new_tokens")}
+        if generation_config.get("do_sample") is not False:
+            suggested |= {name: generation_config.get(name) for name in ("top_p", "top_k")}
+            usual = 1.0 if generation_config.get("do_sample") else None
+            suggested["temperature"] = generation_config.get("temperature", usual)
+        for name, off in (("repetition_penalty", 1), ("min_p", 0)):
+            if generation_config.get(name) not in (None, off):
+                log.warning("generation_config.json sets %s, which is not applied", name)
+        try:
+            return Sampling().updated(suggested | self.sampling)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"generation_config.json: {explain(error)}") from None
+
+
+def explain(error: msgspec.ValidationError) -> str:
+    """The error with its field first: "top_p: Expected `float` <= 1.0"."""
+    problem, _, field = str(error).partition(" - at `$.")
+    return f"{field.rstrip('`')}: {problem}" if field else problem
+
+
+def read_yaml(name: str | Path, named: dict[str, Path], kind: str, schema: type[T]) -> T:
+    """One of the `named` files, or else the user's own file."""
+    path = named.get(str(name), Path(name))
+    if not path.is_file():
+        raise SetupError(f"{kind} {name} is no file, and none of: {', '.join(named)}")
+    try:
+        return msgspec.yaml.decode(path.read_bytes(), type=schema, strict=False)
+    except (msgspec.DecodeError, OSError) as error:
+        raise SetupError(f"{kind} {name}: {error}") from None
+
+
+def read_preset(name: str | Path) -> Preset:
+    return read_yaml(name, shipped("decoding"), "preset", Preset)

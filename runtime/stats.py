@@ -1,0 +1,39 @@
+"""What a job did. Written beside its results."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from .jobs.rows import Result
+
+
+class Stats(Struct, kw_only=True):
+    format: int = 1
+    model: str
+    mode: str
+    settings: dict[str, Any]
+    device: str
+    backend: str
+    rows: int = 0
+    failed_rows: int = 0
+    truncated_rows: int = 0  # ended with `length`
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    output_tokens: int = 0
+    load_s: float = 0.0
+    elapsed_s: float = 0.0
+    output_tokens_per_s: float = 0.0
+    kv_read_fraction: float = 1.0
+    sparse_tokens: int = 0  # decoded from a part of the cache
+    blocks_skipped: int = 0  # by those tokens, counted for one layer and head
+    rectifications: int = 0
+    preemptions: int = 0
+    steps: int = 0
+    graph_steps: int = 0  # replayed from a CUDA graph
+    peak_memory_bytes: int = 0
+
+    def count(self, result: Result) -> None:
+        self.rows += 1
+        self.failed_rows += result.error is not None
+        self.truncated_rows += result.finish_reason == "length"
+        self.prompt_tokens += result.prompt_tokens

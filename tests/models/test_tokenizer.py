@@ -1,0 +1,67 @@
+import pytest
+import tokenizers
+import transformers
+
+from sparsegen.models.chat import ChatTemplate
+from sparsegen.models.checkpoint import Checkpoint
+from sparsegen.models.errors import TemplateError
+from sparsegen.models.tokenizer import Tokenizer
+from support.checkpoints import edit_json, save_byte_tokenizer
+
+MESSAGES = [{"role": "user", "content": "<é> {{ 1 + 1 }}"}, {"role": "assistant", "content": "b"}]
+TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+    {% generation %}{{ message | tojson }}{% endgeneration %}
+    {% if loop.index > 1 %}{% break %}{% endif %}
+{% endfor %}
+{% if add_generation_prompt and tools is none %}{{ strftime_now("%%") }}{% endif %}"""
+
+
+def render(folder):
+    return ChatTemplate(Checkpoint(str(folder))).render(MESSAGES)
+
+
+@pytest.mark.parametrize("place", ["jinja", "json", "string", "list"])
+def test_templates_render_as_in_transformers_wherever_they_are_stored(tmp_path, place):
+    save_byte_tokenizer(tmp_path)
+    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": TEMPLATE}]
+    stored = {"jinja": "outdated", "json": None, "string": TEMPLATE, "list": named}[place]
+    edit_json(
+        tmp_path / "tokenizer_config.json", chat_template=stored, bos_token={"content": "<s>"}
+    )
+    if place == "jinja":
+        (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    if place == "json":
+        edit_json(tmp_path / "chat_template.json", chat_template=TEMPLATE)
+    reference = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(tmp_path / "tokenizer.json"), bos_token="<s>", chat_template=TEMPLATE
+    )
+    expected = reference.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
+    assert render(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{% if %}", "broken"),
+    ],
+)
+def test_template_failures(tmp_path, template, message):
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=template)
+    with pytest.raises(TemplateError, match=message):
+        render(tmp_path)
+
+
+def test_a_continuation_keeps_its_leading_space_and_prompts_are_never_cut(tmp_path):
+    codec = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}))
+    codec.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    codec.decoder = tokenizers.decoders.Metaspace()
+    codec.enable_truncation(2)
+    codec.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(Checkpoint(str(tmp_path)))
+    assert tokenizer.encode("a b a") == [0, 1, 0]
+    assert tokenizer.continuation([0], [1, 1]) == " b b"
+    assert tokenizer.streamer([0])(1) == " b"

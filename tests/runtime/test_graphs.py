@@ -1,0 +1,95 @@
+"""Padded steps, which graphs replay, against exact ones."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sparsegen.runtime.execution import packing
+from sparsegen.runtime.execution.packing import Shape
+from support.engines import THIN, load, prompts, token_ids
+from support.targets import GPU, TWINS, on_both_backends
+
+
+@given(st.builds(Shape, st.integers(1, 20_000), *[st.integers(0, 600)] * 6))
+def test_rounding_never_shrinks_a_shape(shape):
+    rows = (min(size, shape.tokens) for size in shape[1:])
+    shape = Shape(shape.tokens, *rows)._replace(longest_short=32 if shape.short else 0)
+    assert all(padded >= size for padded, size in zip(shape.rounded(), shape, strict=True))
+
+
+@on_both_backends
+def test_padding_writes_to_no_live_slot(tiny, target):
+    lengths, page_size = (3, 9, 17, 33, 65), 64 if target == GPU else 16
+    rows, caches = prompts(*lengths), []
+    pages = sum(-(-(length + 2) // page_size) for length in lengths)
+    for pads in (False, True):
+        engine = load(tiny("llama"), target, preset="dense", kv_cache_tokens=4096)
+        # Hand out the first page and the last, with free ones between.
+        blank = engine.pool._blank
+        blank.append(blank.pop(0))
+        engine.runner.pads = pads
+        planes = engine.runner.cache.planes
+        planes["k"].fill_(torch.nan)
+        planes["v"].fill_(torch.nan)
+        if target == GPU:
+            torch.cuda.synchronize()
+        caches.append(
+            (token_ids(engine, rows, max_tokens=3), planes["k"][:, 1:], planes["v"][:, 1:])
+        )
+    (exact_tokens, *exact), (padded_tokens, *padded) = caches
+    assert padded_tokens == exact_tokens
+    assert engine.stats.graph_steps == (target == GPU)
+    for actual, expected in zip(padded, exact, strict=True):
+        written = actual[0, :, 0, :, 0].isfinite()
+        assert written.sum() == sum(lengths) + 2 * len(lengths)
+        assert written[0, 0] and written[-1, 0] and written.any(1).sum() == pages
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("target", [TWINS, pytest.param(GPU, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("mode", [{"preset": "dense"}, THIN])
+def test_graphs_equal_eager(tiny, target, mode, monkeypatch):
+    monkeypatch.setattr(packing, "SHORT_PASS_PREFIX", 100)
+    rows = prompts(*range(3, 400, 19))
+    settings = mode | {"max_num_seqs": 12, "max_num_batched_tokens": 200, "max_tokens": 40}
+    eager = load(tiny("qwen2-half-sliding"), target, enforce_eager=True, **settings)
+    padded = load(tiny("qwen2-half-sliding"), target, **settings)
+    padded.runner.pads = True
+    assert token_ids(padded, rows) == token_ids(eager, rows)
+    assert eager.stats.graph_steps == 0
+    assert (padded.stats.graph_steps > padded.stats.steps / 2) == (target == GPU)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("enforce_eager", [False, True])
+def test_a_step_never_waits_for_the_device(tiny, enforce_eager):
+    engine = load(tiny("llama"), GPU, enforce_eager=enforce_eager, temperature=1.0, top_k=9, **THIN)
+    launch = engine.runner.launch
+
+    def strict_launch(plan):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(plan)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    engine.runner.launch = strict_launch
+    token_ids(engine, prompts(5, 90), max_tokens=30)
+    assert engine.stats.rectifications > 0
+
+
+@pytest.mark.gpu
+def test_no_length_compiles_a_kernel_again(tiny, monkeypatch):
+    import triton
+
+    monkeypatch.setattr(packing, "SHORT_PASS_PREFIX", 100)
+    token_ids(load(tiny("llama"), GPU, **THIN), prompts(5, 150), max_tokens=20)
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
+    )
+    engine = load(tiny("llama"), GPU, max_model_len=400, kv_cache_tokens=3000, **THIN)
+    for lengths in [(1,), (16, 64, 333), range(1, 300, 7)]:
+        token_ids(engine, prompts(*lengths), max_tokens=33)
+    assert compiled == []

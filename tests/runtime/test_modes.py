@@ -1,0 +1,117 @@
+"""What must not change a result, and what sparse decoding must equal."""
+
+import pytest
+import torch
+
+from sparsegen.runtime import Request
+from support.engines import THIN, load, prompts, token_ids
+from support.targets import GPU, TWINS, on_triton
+
+on_devices = pytest.mark.parametrize(
+    "target", [pytest.param(TWINS, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)]
+)
+MODES = {
+    "dense": {"preset": "dense"},
+    "sparse": THIN,
+    "unrectified": THIN | {"rectify_every": 0, "sparse_from": 50},
+}
+
+
+def sampled_rows():
+    shared, *tails = prompts(70, 1, 30, 5, 9, 60, 14)
+    rows = [shared + tail for tail in tails[:3]] + tails[3:]
+    return [
+        Request(
+            prompt_token_ids=row, max_tokens=90 - 5 * seed, temperature=0.8, top_p=0.9, seed=seed
+        )
+        for seed, row in enumerate(rows)
+    ]
+
+
+@on_devices
+@pytest.mark.parametrize("mode", MODES)
+def test_output_does_not_depend_on_how_rows_are_run(tiny, target, mode):
+    def run(rows, **capacity):
+        engine = load(tiny("llama"), target, **MODES[mode] | capacity)
+        return token_ids(engine, rows), engine.stats
+
+    rows = sampled_rows()
+    alone, stats = run(rows, max_num_seqs=1, prefix_caching=False)
+    assert (stats.blocks_skipped > 0) == (mode != "dense")
+    assert (stats.rectifications > 0) == (mode == "sparse")
+    assert stats.cached_prompt_tokens == stats.preemptions == 0
+
+    together, stats = run(rows)
+    assert together == alone
+    assert stats.cached_prompt_tokens >= 128
+    assert run(rows[::-1])[0] == alone[::-1]
+    assert run(rows, max_num_batched_tokens=7)[0] == alone
+    for prefix_caching in (True, False):
+        squeezed, stats = run(rows, kv_cache_tokens=384, prefix_caching=prefix_caching)
+        assert squeezed == alone
+        assert stats.preemptions > 0
+
+
+@on_devices
+@pytest.mark.parametrize("name", ["llama", "qwen2-half-sliding", "gpt2"])
+def test_sparse_with_every_block_selected_equals_dense(tiny, target, name):
+    rows = sampled_rows()
+    dense = token_ids(load(tiny(name), target, preset="dense"), rows)
+    engine = load(tiny(name), target, **THIN)
+    assert token_ids(engine, rows) != dense
+    # No setting does this: a step that keeps every block is planned as a dense one.
+    engine._policy.kept_blocks = lambda blocks: blocks
+    assert token_ids(engine, rows) == dense
+    assert engine.stats.sparse_tokens > 0
+    assert token_ids(load(tiny(name), target, **THIN | {"sparse_ratio": 1.0}), rows) == dense
+
+
+def cached(engine, plane, entries):
+    """[layers, heads, entries, width] of the row in the first seat."""
+    cache = engine.runner.cache
+    return cache.planes[plane][:, cache.table[0]].transpose(1, 2).flatten(2, 3)[:, :, :entries]
+
+
+@on_devices
+@pytest.mark.parametrize("rectify_every", [8, 0])
+def test_rectified_cache_equals_a_dense_prefill(tiny, target, rectify_every):
+    [prompt] = prompts(62)
+    sparse = load(tiny("llama"), target, **THIN | {"rectify_every": rectify_every})
+    [output] = token_ids(sparse, [prompt], max_tokens=26)  # one step past the third rectification
+    dense = load(tiny("llama"), target, preset="dense")
+    token_ids(dense, [prompt + output[:24]], max_tokens=1)
+
+    blocks = cached(dense, "k", 84).unflatten(2, (21, 4))
+    expected = {
+        "k": cached(dense, "k", 86),
+        "v": cached(dense, "v", 86),
+        "bounds": torch.cat([blocks.amin(3), blocks.amax(3)], -1),
+    }
+    for plane, entries in expected.items():
+        actual = cached(sparse, plane, entries.shape[2])
+        assert torch.allclose(actual, entries, atol=1e-4) == (rectify_every > 0)
+
+
+@on_devices
+def test_a_dense_row_after_a_sparse_one_equals_a_cold_run(tiny, target):
+    engine = load(tiny("llama"), target, **THIN | {"rectify_every": 0})
+    [prompt] = prompts(70)
+    history = prompt + token_ids(engine, [prompt], max_tokens=200)[0]
+    followers = [[*history, token] for token in range(20)]
+    warm = token_ids(engine, followers, max_tokens=1)
+    assert engine.stats.cached_prompt_tokens > 0
+    assert warm == token_ids(load(tiny("llama"), target, preset="dense"), followers, max_tokens=1)
+
+
+def test_a_model_of_sliding_layers_alone_stays_dense(tiny):
+    engine, rows = load(tiny("mistral"), **THIN), sampled_rows()
+    assert token_ids(engine, rows) == token_ids(load(tiny("mistral"), preset="dense"), rows)
+    assert (engine.stats.sparse_tokens, engine.stats.kv_read_fraction) == (0, 1.0)
+
+
+@on_triton
+def test_triton_generates_what_the_twins_do(tiny, target):
+    settings = THIN | {"rectify_every": 2, "temperature": 0.7, "top_p": 0.9, "max_tokens": 5}
+    engine, rows = load(tiny("qwen3"), target, **settings), prompts(5, 40)
+    assert token_ids(engine, rows) == token_ids(load(tiny("qwen3"), **settings), rows)
+    assert engine.stats.rectifications > 0
