@@ -1,0 +1,1 @@
+"""Parses, calls the runtime, prints. The runtime is imported late, so that --help is quick."""

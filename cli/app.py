@@ -1,0 +1,22 @@
+"""The `gen` command."""
+
+import typer
+
+from .bench import bench
+from .presets import presets
+from .run import run
+
+app = typer.Typer(
+    help="Offline text generation with sparse decoding.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (run, bench, presets):
+    app.command()(command)
+
+
+def main() -> None:
+    app(prog_name="gen")

@@ -1,0 +1,134 @@
+"""Runs what `gen bench` was asked for, and shows and saves the report."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..runtime.bench.kernel_times import time_kernels
+from ..runtime.bench.measure import Extras
+from ..runtime.bench.plot import check_plot, save_plot
+from ..runtime.bench.report import Report
+from ..runtime.bench.selection import Choice
+from ..runtime.bench.suite import measure_modes, new_report
+from ..runtime.devices import choose_device, choose_kernels
+from ..runtime.errors import SetupError
+from ..runtime.jobs.writing import check_writable
+from ..runtime.settings import Options
+from .console import printable, say
+
+
+def check_destinations(source: Path | None, output_json: Path | None, plot: Path | None) -> None:
+    for path in filter(None, (output_json, plot)):
+        check_writable(path, source)
+    if plot:
+        check_plot(plot)
+
+
+def run_and_report(
+    choice: Choice,
+    modes: list[Options],
+    random_cache: bool,
+    profile: bool,
+    kernels: bool,
+    output_json: Path | None,
+    plot: Path | None,
+) -> None:
+    placement = modes[0].placement
+    device = choose_device(placement.device)
+    workloads = {} if kernels and choice.is_empty else choice.workloads(device.type)
+    if plot and not workloads:
+        raise SetupError("--plot needs a workload; --kernels alone has nothing to draw")
+    requests, extras = choice.requests(), Extras(random_cache, profile, curve=plot is not None)
+    report = new_report(placement)
+    try:
+        if kernels:
+            say("Timing the kernels")
+            report.kernels += time_kernels(choose_kernels(placement.backend, device), device)
+        for name, workload in workloads.items():
+            say(f"Running {name}")
+            for result in measure_modes(name, workload, modes, report.ceilings, extras, requests):
+                report.results.append(result)
+    finally:
+        # What was measured before a failure is kept.
+        if report.results or report.kernels:
+            _show(report)
+            if output_json:
+                output_json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    if plot:
+        save_plot(report, plot)
+
+
+def _number(value: float | None, digits: int = 0, unit: float = 1) -> str:
+    return "-" if value is None else f"{value / unit:,.{digits}f}"
+
+
+def _table(labels: list[str], figures: Iterable[str], rows: Iterable[list[str]]) -> Table:
+    table = Table(*labels, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in figures:
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    return table
+
+
+def _show(report: Report) -> None:
+    out = Console(markup=False, emoji=False, highlight=False)
+    if not out.is_terminal:
+        out.width = 120
+    out.print(
+        f"{report.device}: copies {report.ceilings.bytes_per_s / 1e9:,.0f} GB/s, "
+        f"multiplies {report.ceilings.flops_per_s / 1e12:,.2f} TFLOP/s"
+    )
+    if report.kernels:
+        rows = (
+            [
+                k.kernel,
+                k.size,
+                _number(k.microseconds, 1),
+                _number(k.bytes_per_s, 0, 1e9),
+                _number(k.flops_per_s, 2, 1e12),
+            ]
+            for k in report.kernels
+        )
+        out.print(_table(["kernel", "size"], ["µs", "GB/s", "TFLOP/s"], rows))
+    if report.results:
+        figures = [
+            "output\ntok/s",
+            "prefill\ntok/s",
+            "ms per\nstep",
+            "spread",
+            "over\nfloor",
+            "cache\nread",
+            "peak\nGiB",
+        ]
+        rows = (
+            [
+                result.workload,
+                result.mode,
+                _number(result.output_tokens_per_s),
+                _number(result.prefill_tokens_per_s),
+                _number(result.decode_ms_per_step, 2),
+                f"{result.spread:.1%}" if len(result.seconds) > 1 else "-",
+                f"{result.floor_ratio:.2f}x",
+                f"{result.kv_read_fraction:.0%}",
+                _number(result.peak_memory_bytes, 1, 2**30),
+            ]
+            for result in report.results
+        )
+        out.print(_table(["workload", "mode"], figures, rows))
+    if any(result.random_cache for result in report.results):
+        out.print("The cache held random values: nothing was prefilled.")
+    if any(result.workload.endswith("*") for result in report.results):
+        out.print("* Changed by flags.")
+    if profiles := [(result, result.profile_ms) for result in report.results if result.profile_ms]:
+        rows = (
+            [result.workload, result.mode, *(_number(ms, 2) for ms in profile.values())]
+            for result, profile in profiles
+        )
+        out.print(
+            "Milliseconds in a decode step:", _table(["workload", "mode"], profiles[0][1], rows)
+        )

@@ -1,0 +1,46 @@
+"""The least time that dense generation could take on this device."""
+
+import torch
+
+from ...models.decoder import Decoder
+from .report import Ceilings
+from .timing import seconds_per_call
+
+
+def measure_ceilings(device: torch.device) -> Ceilings:
+    is_gpu = device.type == "cuda"
+    dtype, side = (torch.bfloat16, 8192) if is_gpu else (torch.float32, 1024)
+    source, copy = torch.randn(2, 1 << (29 if is_gpu else 26), device=device, dtype=dtype)
+    left, right = torch.randn(2, side, side, device=device, dtype=dtype)
+    # A kernel, not copy_: a graph would hand that to the slower copy engines.
+    copy_s = seconds_per_call([lambda: torch.neg(source, out=copy)], device)
+    product_s = seconds_per_call([lambda: left @ right.T], device)
+    return Ceilings(2 * source.nbytes / copy_s, 2 * side**3 / product_s)
+
+
+def _layer_weights(decoder: Decoder) -> int:
+    layer = decoder.weights.layers[0]
+    products = (layer.qkv, layer.out, layer.up, layer.down)
+    return decoder.config.layers * sum(product.weight.numel() for product in products)
+
+
+def _keys_seen(decoder: Decoder, tokens: int) -> int:
+    """By the first `tokens` queries of a sequence, summed over the layers."""
+    reaches = (min(tokens, window or tokens) for window in decoder.config.windows)
+    return sum(reach * (reach + 1) // 2 + (tokens - reach) * reach for reach in reaches)
+
+
+def prefill_floor_s(decoder: Decoder, prompts: list[int], ceilings: Ceilings) -> float:
+    """Matrix work at the matrix rate."""
+    config = decoder.config
+    attention = 4 * config.heads * config.head_dim * sum(_keys_seen(decoder, n) for n in prompts)
+    return (2 * _layer_weights(decoder) * sum(prompts) + attention) / ceilings.flops_per_s
+
+
+def decode_floor_s(decoder: Decoder, rows: list[tuple[int, int]], ceilings: Ceilings) -> float:
+    """Cache and weight bytes at the copy rate, for rows of (prompt tokens, decode steps)."""
+    keys = sum(_keys_seen(decoder, n + steps) - _keys_seen(decoder, n) for n, steps in rows)
+    cache = keys * sum(plane.heads * plane.width for plane in decoder.planes)
+    weights = _layer_weights(decoder) + decoder.weights.head.weight.numel()
+    elements = cache + weights * max(steps for _, steps in rows)
+    return elements * decoder.dtype.itemsize / ceilings.bytes_per_s

@@ -1,0 +1,117 @@
+"""Measures one workload in one mode."""
+
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+
+from ..engine import Engine
+from ..jobs.rows import Request
+from .floor import decode_floor_s, prefill_floor_s
+from .profile import profile_step
+from .report import Ceilings, Measurement
+from .runs import Run, run_apart, run_whole
+from .workloads import Workload, random_requests
+
+PROBE_STEPS = 64  # for a profile, or a point of the curve
+
+
+@dataclass(frozen=True)
+class Extras:
+    random_cache: bool = False
+    profile: bool = False
+    curve: bool = False
+
+
+def measure(
+    name: str,
+    workload: Workload,
+    requests: list[Request],
+    engine: Engine,
+    ceilings: Ceilings,
+    extras: Extras,
+) -> Measurement:
+    decoder = engine.model.decoder
+    if decoder.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(decoder.device)
+    if workload.apart:
+        prefill_s, runs = _time_apart(workload, requests, engine, extras.random_cache)
+    else:
+        prefill_s, runs = _time_whole(workload, requests, engine)
+    stats, rows = engine.stats, runs[0].rows
+    seconds = [run.seconds for run in runs]
+    prompts, steps = [prompt for prompt, _ in rows], max(steps for _, steps in rows)
+
+    timed_s, floor_s = median(seconds), decode_floor_s(decoder, rows, ceilings)
+    if workload.apart:
+        job_s, decode_s = prefill_s + timed_s, timed_s
+    else:
+        job_s, decode_s = timed_s, timed_s - prefill_s
+        floor_s += prefill_floor_s(decoder, prompts, ceilings)
+    measurement = Measurement(
+        workload=name,
+        mode=stats.settings["preset"],
+        model=stats.model,
+        settings=stats.settings,
+        random_cache=extras.random_cache,
+        prompt_tokens=sum(prompts),
+        output_tokens=runs[0].output_tokens,
+        output_tokens_per_s=None if extras.random_cache else runs[0].output_tokens / job_s,
+        prefill_tokens_per_s=None if extras.random_cache else sum(prompts) / prefill_s,
+        decode_ms_per_step=1000 * decode_s / steps if steps and decode_s > 0 else None,
+        floor_ratio=timed_s / floor_s,
+        seconds=seconds,
+        spread=(max(seconds) - min(seconds)) / timed_s,
+        kv_read_fraction=stats.kv_read_fraction,
+        peak_memory_bytes=stats.peak_memory_bytes,
+    )
+    if extras.profile:
+        halfway = sum(prompt + steps // 2 for prompt, steps in rows) // len(rows)
+        probes = _probes(engine, len(rows), halfway)
+        measurement.profile_ms = profile_step(engine, probes, PROBE_STEPS)
+    if extras.curve:
+        longest = max(prompts) if workload.apart else max(map(sum, rows))
+        measurement.step_ms_by_context = _curve(engine, len(rows), longest)
+    return measurement
+
+
+def _time_whole(
+    workload: Workload, requests: list[Request], engine: Engine
+) -> tuple[float, list[Run]]:
+    """Prefill is mixed with decoding in a job, so it is also timed alone."""
+    run_whole(engine, requests, workload.warm_up_len)
+    prefill_s = run_whole(engine, requests, most_tokens=1).seconds
+    return prefill_s, [run_whole(engine, requests) for _ in range(workload.repeats)]
+
+
+def _time_apart(
+    workload: Workload, requests: list[Request], engine: Engine, random_cache: bool
+) -> tuple[float, list[Run]]:
+    steps = max(row.max_tokens or 1 for row in requests)
+    run_apart(engine, requests, min(steps, workload.warm_up_len or PROBE_STEPS), random_cache=True)
+    if not random_cache:
+        run_whole(engine, requests[:1], most_tokens=1)
+    timings = [run_apart(engine, requests, steps, random_cache) for _ in range(workload.repeats)]
+    return median(prefill_s for prefill_s, _ in timings), [run for _, run in timings]
+
+
+def _probes(engine: Engine, rows: int, context: int) -> list[Request]:
+    """As many of `rows` requests of about this length as can decode together."""
+    limits, pool = engine.stats.settings, engine.pool
+    context = max(1, min(context, limits["max_model_len"] - PROBE_STEPS - 2))
+    fitting = pool.capacity // (pool.pages_for(context + PROBE_STEPS + 2) + 1)
+    rows = max(1, min(rows, limits["max_num_seqs"], fitting))
+    return random_requests([(context, PROBE_STEPS)] * rows, engine.model.vocabulary)
+
+
+def _curve(engine: Engine, rows: int, longest: int) -> dict[int, float]:
+    """Milliseconds a step as the context halves, over a cache of random values."""
+    widest = _probes(engine, rows, longest)
+    longest = len(widest[0].prompt_token_ids or ())
+    curve = {}
+    for context in sorted({max(1, longest >> halvings) for halvings in range(6)}):
+        probes = _probes(engine, len(widest), context)
+        run_apart(engine, probes, PROBE_STEPS, random_cache=True)
+        _, run = run_apart(engine, probes, PROBE_STEPS, random_cache=True)
+        curve[context] = 1000 * run.seconds / PROBE_STEPS
+    return curve

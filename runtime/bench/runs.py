@@ -1,0 +1,102 @@
+"""Timed runs of an engine. Each starts with a cold cache."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from msgspec.structs import replace
+
+from ..engine import Engine
+from ..errors import SetupError
+from ..jobs.rows import Request, Result
+from ..planning.plan import Read, Span
+from ..planning.policies import Policy
+from ..planning.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Run:
+    rows: list[tuple[int, int]]  # prompt tokens and decode steps
+    output_tokens: int
+    seconds: float
+
+
+class _SkippedPrefill:
+    """A policy that takes whatever is in the cache for the prompt's keys and values."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.period, self.block_size = policy.period, policy.block_size
+
+    def frontier(self, sequence: Sequence) -> int:
+        return self._policy.frontier(sequence)
+
+    def next_span(self, sequence: Sequence, seat: int, budget: int) -> Span:
+        return Span(seat, sequence.prompt - 1, 1, Read.FULL, 0, samples=True)
+
+
+def _timed(results: Iterator[Result]) -> tuple[list[Result], float]:
+    began = time.perf_counter()
+    finished = list(results)
+    seconds = time.perf_counter() - began
+    for result in finished:
+        if result.error:
+            raise SetupError(f"row {result.line} cannot be timed: {result.error.message}")
+    return finished, seconds
+
+
+def run_whole(engine: Engine, requests: list[Request], most_tokens: int | None = None) -> Run:
+    """The job as `gen run` does it, from the first request to the last result."""
+    if most_tokens:
+        requests = [
+            replace(row, max_tokens=min(most_tokens, row.max_tokens or most_tokens))
+            for row in requests
+        ]
+    engine.pool.clear()
+    results, seconds = _timed(engine.generate(requests))
+    rows = [(row.prompt_tokens, max(len(row.token_ids) - 1, 0)) for row in results]
+    return Run(rows, engine.stats.output_tokens, seconds)
+
+
+def run_apart(
+    engine: Engine,
+    requests: list[Request],
+    steps: int,
+    random_cache: bool,
+    around_decoding: AbstractContextManager[object] | None = None,
+) -> tuple[float, Run]:
+    """Prefill every row, then decode them together. Returns prefill's seconds, and the decoding.
+
+    The decoding includes the rectification that falls due with its last step.
+    """
+    engine.pool.clear()
+    job = engine.start_job(replace(row, max_tokens=steps + 2, ignore_eos=True) for row in requests)
+    scheduler, policy = job.scheduler, job.scheduler.policy
+    if random_cache:
+        scheduler.policy = _SkippedPrefill(policy)
+        _fill_cache(engine)
+    scheduler.hold_at = 1
+    _, prefill_s = _timed(job.run())
+    scheduler.policy, scheduler.hold_at = policy, 1 + steps
+    with around_decoding or nullcontext():
+        _, decode_s = _timed(job.run())
+
+    stats = engine.stats
+    if scheduler.waiting or stats.preemptions or stats.output_tokens < len(requests) * (1 + steps):
+        limits = stats.settings
+        raise SetupError(
+            f"the rows cannot all take {steps} steps together: there is room for "
+            f"{limits['max_num_seqs']:,} rows of at most {limits['max_model_len']:,} tokens, and "
+            f"{limits['kv_cache_tokens']:,} tokens in all; lower --num-prompts or --input-len"
+        )
+    rows = [(len(row.prompt_token_ids or ()), steps) for row in requests]
+    return prefill_s, Run(rows, stats.output_tokens, decode_s)
+
+
+def _fill_cache(engine: Engine) -> None:
+    with engine.runner.stream.active(), torch.inference_mode():
+        for plane in engine.runner.cache.planes.values():
+            plane[0].normal_()
+            plane[1:] = plane[0].clone()

@@ -1,0 +1,75 @@
+"""From what a user asked of `gen bench` to the workloads to run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..errors import SetupError
+from ..jobs.files import FileJob
+from ..jobs.reading import Reading
+from ..jobs.rows import Request, Result
+from .workloads import Workload, read_workload
+
+USUAL = {"cuda": "quick-gpu", "cpu": "cpu-gpt2"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    names: list[str]
+    model: str | None
+    shape: str | None
+    sizes: dict[str, int | None]  # input_len, output_len and num_prompts
+    repeats: int | None
+    apart: bool
+    source: Path | None
+    reading: Reading
+    limit: int | None
+    default_model: str
+
+    @property
+    def is_empty(self) -> bool:
+        return not (
+            self.names or self.model or self.shape or self.source or any(self.sizes.values())
+        )
+
+    def workloads(self, device_type: str) -> dict[str, Workload]:
+        if self.model and self.shape:
+            raise SetupError("give --model or --shape, not both")
+        if self.source and (self.names or self.apart or any(self.sizes.values())):
+            raise SetupError(
+                "a file of prompts is timed as one whole job: it takes --limit and --max-tokens, "
+                "but no --workload, --apart, --random-cache or lengths"
+            )
+        names = [USUAL[device_type]] if self.is_empty else self.names
+        if not names:
+            name = self.source.name if self.source else "custom"
+            return {name: self._changed(Workload(model=self.default_model))}
+        workloads = {}
+        for name in names:
+            stored = read_workload(name)
+            workload = self._changed(stored)
+            # Figures under a workload's own name are always comparable.
+            is_same = replace(workload, repeats=stored.repeats, apart=stored.apart) == stored
+            workloads[Path(name).name.removesuffix(".yaml") + ("" if is_same else "*")] = workload
+        return workloads
+
+    def requests(self) -> list[Request] | None:
+        if self.source is None:
+            return None
+        job = FileJob(self.source, None, reading=self.reading, limit=self.limit, overwrite=False)
+        requests = []
+        for row in job.rows():
+            if isinstance(row, Result):
+                raise SetupError(
+                    f"line {row.line} cannot be timed: {row.error and row.error.message}"
+                )
+            requests.append(row)
+        if not requests:
+            raise SetupError(f"{self.source} has no rows")
+        return requests
+
+    def _changed(self, workload: Workload) -> Workload:
+        if self.model or self.shape:
+            workload = replace(workload, model=self.model, shape=self.shape)
+        return workload.updated(self.sizes | {"repeats": self.repeats, "apart": self.apart or None})

@@ -1,0 +1,48 @@
+"""Several workloads in several modes, each model loaded once."""
+
+import gc
+from collections.abc import Iterator
+from importlib.metadata import version
+
+import torch
+from msgspec.structs import replace
+
+from ..devices import choose_device, describe
+from ..engine import Engine
+from ..jobs.rows import Request
+from ..settings import Options, Placement
+from .floor import measure_ceilings
+from .measure import PROBE_STEPS, Extras, measure
+from .report import Ceilings, Measurement, Report
+from .workloads import Workload, load_subject, random_requests
+
+
+def new_report(placement: Placement) -> Report:
+    device = choose_device(placement.device)
+    packages = ["sparsegen", "torch", "triton"] if device.type == "cuda" else ["sparsegen", "torch"]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return Report(
+        device=describe(device),
+        versions={name: version(name) for name in packages},
+        ceilings=measure_ceilings(device),
+    )
+
+
+def measure_modes(
+    name: str,
+    workload: Workload,
+    modes: list[Options],
+    ceilings: Ceilings,
+    extras: Extras,
+    requests: list[Request] | None = None,
+) -> Iterator[Measurement]:
+    """Without `requests`, the workload's lengths are filled with random tokens."""
+    lengths = workload.lengths()
+    context = max(map(sum, lengths)) + PROBE_STEPS + 2
+    model = load_subject(workload, modes[0].placement, context)
+    requests = requests or random_requests(lengths, model.vocabulary)
+    for options in modes:
+        gc.collect()  # the last engine's cache has to go before this one is sized
+        options = replace(options, sampling=workload.sampling | options.sampling)
+        yield measure(name, workload, requests, Engine(model, options), ceilings, extras)

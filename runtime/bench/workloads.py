@@ -1,0 +1,70 @@
+"""What a benchmark runs: a model or a shape, and its requests."""
+
+import random
+from typing import Any
+
+import numpy as np
+
+from ...models.errors import CheckpointError
+from ...models.model import Model
+from ...presets import shipped
+from ..devices import choose_device, choose_kernels, load_model
+from ..errors import SetupError
+from ..jobs.rows import Request
+from ..settings import Placement, Positive, Settings, read_yaml
+
+Length = Positive | tuple[Positive, Positive]  # fixed, or drawn evenly between the two
+
+
+class Workload(Settings, frozen=True):
+    model: str | None = None
+    shape: str | None = None  # random weights; used if there is no model
+    num_prompts: Positive = 32
+    input_len: Length = 512
+    output_len: Length = 128
+    apart: bool = False  # prefill every row, then time `output_len` decode steps
+    sampling: dict[str, Any] = {}  # noqa: RUF012
+    warm_up_len: Positive | None = None  # of outputs in the warm-up run; None: as long as they are
+    repeats: Positive = 3
+
+    def lengths(self) -> list[tuple[int, int]]:
+        """Each request's input and output tokens."""
+        draws = random.Random(0)
+
+        def draw(length: Length) -> int:
+            return length if isinstance(length, int) else draws.randint(*sorted(length))
+
+        return [(draw(self.input_len), draw(self.output_len)) for _ in range(self.num_prompts)]
+
+
+def read_workload(name: str) -> Workload:
+    return read_yaml(name, shipped("workloads"), "workload", Workload)
+
+
+def random_requests(lengths: list[tuple[int, int]], vocabulary: int) -> list[Request]:
+    """Prompts of random tokens, which share no prefix."""
+    draws = np.random.default_rng(0)
+    return [
+        Request(
+            prompt_token_ids=draws.integers(vocabulary, size=prompt).tolist(),
+            max_tokens=output,
+            ignore_eos=True,
+        )
+        for prompt, output in lengths
+    ]
+
+
+def load_subject(workload: Workload, placement: Placement, context: int) -> Model:
+    """The workload's model, or its shape with the context limit raised to `context` if need be."""
+    if workload.model:
+        return load_model(workload.model, placement)
+    if not workload.shape:
+        raise SetupError("a workload needs a model or a shape")
+    config = read_yaml(workload.shape, shipped("shapes"), "shape", dict[str, Any])
+    config["max_position_embeddings"] = max(config.get("max_position_embeddings", 0), context)
+    device = choose_device(placement.device)
+    kernels = choose_kernels(placement.backend, device)
+    try:
+        return Model.random(workload.shape, config, device, placement.dtype, kernels)
+    except CheckpointError as error:
+        raise SetupError(f"shape {workload.shape}: {error}") from None
