@@ -79,19 +79,18 @@ def bench(
     enforce_eager: flags.EnforceEager = False,
 ) -> None:
     """Measure speed, in --dense and --sparse unless modes or presets are named."""
+    from ..runtime.bench.measure import Extras
     from ..runtime.bench.selection import Choice
     from ..runtime.jobs.reading import Reading
-    from ..runtime.settings import Options
     from .bench_report import check_destinations, run_and_report
     from .console import reported_failures
 
     with reported_failures():
         check_destinations(source, output_json, plot)
-        settings = flags.engine_settings(context.params)
-        presets = flags.chosen_presets(dense, sparse, preset) or ["dense", "sparse"]
-        modes = [Options.resolve(name, settings) for name in presets]
         choice = Choice(
             names=workload or [],
+            presets=flags.chosen_presets(dense, sparse, preset) or ["dense", "sparse"],
+            settings=flags.engine_settings(context.params),
             model=model,
             shape=shape,
             sizes={"input_len": input_len, "output_len": output_len, "num_prompts": num_prompts},
@@ -102,4 +101,6 @@ def bench(
             limit=limit,
             default_model=os.environ.get("GEN_MODEL") or flags.DEFAULT_MODEL,
         )
-        run_and_report(choice, modes, random_cache, profile, kernels, output_json, plot)
+        run_and_report(
+            choice, Extras(random_cache, profile, plot is not None), kernels, output_json, plot
+        )

@@ -14,10 +14,10 @@ from ..runtime.bench.plot import check_plot, save_plot
 from ..runtime.bench.report import Report
 from ..runtime.bench.selection import Choice
 from ..runtime.bench.suite import measure_modes, new_report
+from ..runtime.bench.workloads import Workload
 from ..runtime.devices import choose_device, choose_kernels
 from ..runtime.errors import SetupError
 from ..runtime.jobs.writing import check_writable
-from ..runtime.settings import Options
 from .console import printable, say
 
 
@@ -30,19 +30,17 @@ def check_destinations(source: Path | None, output_json: Path | None, plot: Path
 
 def run_and_report(
     choice: Choice,
-    modes: list[Options],
-    random_cache: bool,
-    profile: bool,
+    extras: Extras,
     kernels: bool,
     output_json: Path | None,
     plot: Path | None,
 ) -> None:
-    placement = modes[0].placement
+    placement = choice.modes(Workload())[0].placement
     device = choose_device(placement.device)
     workloads = {} if kernels and choice.is_empty else choice.workloads(device.type)
     if plot and not workloads:
         raise SetupError("--plot needs a workload; --kernels alone has nothing to draw")
-    requests, extras = choice.requests(), Extras(random_cache, profile, curve=plot is not None)
+    requests = choice.requests()
     report = new_report(placement)
     try:
         if kernels:
@@ -50,6 +48,7 @@ def run_and_report(
             report.kernels += time_kernels(choose_kernels(placement.backend, device), device)
         for name, workload in workloads.items():
             say(f"Running {name}")
+            modes = choice.modes(workload)
             for result in measure_modes(name, workload, modes, report.ceilings, extras, requests):
                 report.results.append(result)
     finally:

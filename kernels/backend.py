@@ -27,6 +27,7 @@ class Kernels:
         self.rotate_and_cache = ops.rotate_and_cache
         self.add_norm = ops.add_norm
         self.activate = ops.activate
+        self.prepare_linear = ops.prepare_linear
         self.linear = ops.linear
         self.linear_in_parts = ops.linear_in_parts
         self.activated_linear = ops.activated_linear

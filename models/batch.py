@@ -27,8 +27,10 @@ class Reader(Protocol):
         """Cache the keys and values of qkv [T, Hq + 2 * Hkv, D]; return queries [T, Hq, D]."""
         ...
 
-    def attend(self, layer: int, q: Tensor, scale: float, window: int | None) -> Tensor:
-        """[T, Hq, Dv]; padding rows hold anything."""
+    def attend(
+        self, layer: int, q: Tensor, scale: float, window: int | None, is_last: bool
+    ) -> Tensor:
+        """[T, Hq, Dv]. Padding rows hold anything; in the last layer, so may all but logit rows."""
         ...
 
 

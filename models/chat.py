@@ -16,10 +16,17 @@ from .errors import TemplateError
 
 
 class ChatTemplate:
-    """Read on first use, so that plain prompts never depend on it."""
+    """Compiled on first use, so that plain prompts never depend on it."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        older = checkpoint.read_json("special_tokens_map.json")
+        self._settings = older | checkpoint.read_json("tokenizer_config.json")
+        self.special_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self._settings.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
 
     def render(self, messages: list[dict[str, Any]]) -> str:
         if self._template is None:
@@ -30,11 +37,6 @@ class ChatTemplate:
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise TemplateError(f"the chat template refused the messages: {error}") from None
-
-    @cached_property
-    def _settings(self) -> dict[str, Any]:
-        older = self._checkpoint.read_json("special_tokens_map.json")
-        return older | self._checkpoint.read_json("tokenizer_config.json")
 
     def _source(self) -> str | None:
         if path := self._checkpoint.find("chat_template.jinja"):
@@ -53,14 +55,9 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in self._settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
         helpers = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
         try:
-            return environment.from_string(source, special_tokens | helpers)
+            return environment.from_string(source, self.special_tokens | helpers)
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"the model's chat template is broken: {error}") from None
 

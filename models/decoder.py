@@ -23,6 +23,13 @@ class Decoder:
         return [Plane(name, self.config.kv_heads, self.config.head_dim) for name in ("k", "v")]
 
     @property
+    def layer_bytes(self) -> int:
+        """Of one layer's matrices."""
+        layer = self.weights.layers[0]
+        products = (layer.qkv, layer.out, layer.up, layer.down)
+        return sum(product.weight.numel() for product in products) * self.dtype.itemsize
+
+    @property
     def activation_bytes(self) -> int:
         """A bound on what one token holds at once during a pass."""
         config = self.config
@@ -46,7 +53,8 @@ class Decoder:
             is_last = index == config.layers - 1
             if is_last and len(batch.logit_rows) == 0:
                 return None
-            attended = batch.reader.attend(index, q, config.scales[index], config.windows[index])
+            scale, window = config.scales[index], config.windows[index]
+            attended = batch.reader.attend(index, q, scale, window, is_last)
             if is_last:
                 attended = attended.index_select(0, batch.logit_rows)
                 residual = residual.index_select(0, batch.logit_rows)

@@ -220,3 +220,5 @@ def parse_config(config: Json) -> tuple[DecoderConfig, Names]:
         return family.parse(config), family.names
     except KeyError as missing:
         raise CheckpointError(f"config.json lacks {missing}") from None
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise CheckpointError(f"config.json has a value that makes no sense: {error}") from None

@@ -38,8 +38,10 @@ class Model:
         source = stored_tensors(
             checkpoint.weight_files(), names, device, _choose_dtype(dtype, stored, device)
         )
-        decoder = Decoder(config, assemble(config, names, source), kernels)
-        end_tokens = _end_tokens(stored) | _end_tokens(generation_config)
+        decoder = Decoder(config, assemble(config, names, source, kernels), kernels)
+        end_tokens = _token_set(
+            stored.get("eos_token_id"), generation_config.get("eos_token_id"), tokenizer.end_token
+        )
         return cls(checkpoint.name, decoder, tokenizer, end_tokens, generation_config)
 
     @classmethod
@@ -49,7 +51,7 @@ class Model:
         """The model that a config.json describes, with seeded random weights."""
         config, names = parse_config(stored)
         source = random_tensors(device, _choose_dtype(dtype, stored, device))
-        decoder = Decoder(config, assemble(config, names, source), kernels)
+        decoder = Decoder(config, assemble(config, names, source, kernels), kernels)
         return cls(name, decoder, None, frozenset(), {})
 
 
@@ -62,6 +64,5 @@ def _choose_dtype(asked: str, config: dict[str, Any], device: torch.device) -> t
     return torch.float16 if saved == "float16" else torch.bfloat16
 
 
-def _end_tokens(config: dict[str, Any]) -> frozenset[int]:
-    ids = config.get("eos_token_id")
-    return frozenset([ids] if isinstance(ids, int) else ids or [])
+def _token_set(*sources: int | list[int] | None) -> frozenset[int]:
+    return frozenset().union(*([ids] if isinstance(ids, int) else ids or [] for ids in sources))

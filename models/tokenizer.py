@@ -26,6 +26,7 @@ class Tokenizer:
         self._codec.no_padding()
         self._template = ChatTemplate(checkpoint)
         self.size: int = max(self._codec.get_vocab().values()) + 1
+        self.end_token = self._codec.token_to_id(self._template.special_tokens.get("eos_token", ""))
 
     def encode(self, text: str) -> list[int]:
         return self._codec.encode(text).ids

@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..kernels.backend import Kernels
 from ..kernels.layout import Linear, Norm
 from .config import DecoderConfig
 from .errors import CheckpointError
@@ -76,8 +77,8 @@ def random_tensors(device: torch.device, dtype: torch.dtype) -> Source:
     return draw
 
 
-def assemble(config: DecoderConfig, names: Names, source: Source) -> Weights:
-    hidden, dim = config.hidden, config.head_dim
+def assemble(config: DecoderConfig, names: Names, source: Source, kernels: Kernels) -> Weights:
+    hidden, dim, prepare = config.hidden, config.head_dim, kernels.prepare_linear
 
     def norm(name: str, width: int = hidden) -> Norm:
         bias = source(f"{name}.bias", (width,)) if config.layer_norm else None
@@ -111,12 +112,12 @@ def assemble(config: DecoderConfig, names: Names, source: Source) -> Weights:
         up_names = [at + name for name in names.up]
         return LayerWeights(
             attention_norm=norm(at + names.attention_norm),
-            qkv=qkv,
+            qkv=prepare(qkv),
             head_norms=head_norms,
-            out=linear([at + names.out], [hidden], config.heads * dim, config.out_bias),
+            out=prepare(linear([at + names.out], [hidden], config.heads * dim, config.out_bias)),
             mlp_norm=norm(at + names.mlp_norm),
-            up=linear(up_names, [config.mlp] * len(up_names), hidden, config.mlp_bias),
-            down=linear([at + names.down], [hidden], config.mlp, config.mlp_bias),
+            up=prepare(linear(up_names, [config.mlp] * len(up_names), hidden, config.mlp_bias)),
+            down=prepare(linear([at + names.down], [hidden], config.mlp, config.mlp_bias)),
         )
 
     def table(name: str, rows: int) -> Tensor:
@@ -128,5 +129,7 @@ def assemble(config: DecoderConfig, names: Names, source: Source) -> Weights:
         positions=None if config.rope else table(names.root + names.positions, config.context),
         layers=[layer(f"{names.root}{names.layer}.{index}.") for index in range(config.layers)],
         final_norm=norm(names.root + names.final_norm),
-        head=Linear(embedding if config.tied_head else table(names.head, config.vocabulary)),
+        head=prepare(
+            Linear(embedding if config.tied_head else table(names.head, config.vocabulary))
+        ),
     )

@@ -27,6 +27,8 @@ DEFAULT_LIMITS = {
     "cuda": Limits(seats=512, step_tokens=16_384, riding_tokens=384),
     "cpu": Limits(seats=128, step_tokens=1024),
 }
+# With smaller layers, a step's extra attention kernel costs more than sharing the weights saves.
+RIDING_LAYER_BYTES = 256 << 20
 PAGE_SIZES = {"cuda": 64, "cpu": 16}
 
 
@@ -47,7 +49,7 @@ class Engine:
         self._limits = limits = Limits(
             capacity.max_num_seqs or usual.seats,
             capacity.max_num_batched_tokens or usual.step_tokens,
-            usual.riding_tokens,
+            usual.riding_tokens if decoder.layer_bytes >= RIDING_LAYER_BYTES else 0,
         )
         self._policy, selector = build_mode(options, decoder)
 

@@ -22,7 +22,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """A checked copy with those of `changes` that are its fields and are set."""
         own = {name: changes[name] for name in self.__struct_fields__ if name in changes}
         own = {name: value for name, value in own.items() if value is not None}
-        return msgspec.convert(msgspec.structs.asdict(self) | own, type(self)) if own else self
+        return (
+            msgspec.convert(msgspec.structs.asdict(self) | own, type(self), strict=False)
+            if own
+            else self
+        )
 
 
 class Sampling(Settings, frozen=True):
@@ -100,8 +104,10 @@ class Options(Struct, frozen=True, kw_only=True):
         flags = {name: value for name, value in flags.items() if value is not None}
         stored = read_preset(preset)
         try:
-            sparsity = msgspec.convert(read_preset("sparse").sparsity | stored.sparsity, Sparsity)
-            msgspec.convert(stored.sampling, Sampling)
+            # Not strict: YAML reads 1e-3 as a string.
+            whole = read_preset("sparse").sparsity | stored.sparsity
+            sparsity = msgspec.convert(whole, Sparsity, strict=False)
+            msgspec.convert(stored.sampling, Sampling, strict=False)
         except msgspec.ValidationError as error:
             raise SetupError(f"preset {preset}: {explain(error)}") from None
         try:

@@ -2,7 +2,15 @@
 
 from .attention import decode, extend, prefill, short_pass, sparse_decode
 from .blocks import score_blocks, summarize_blocks, top_blocks
-from .layers import activate, activated_linear, add_norm, linear, linear_in_parts, rotate_and_cache
+from .layers import (
+    activate,
+    activated_linear,
+    add_norm,
+    linear,
+    linear_in_parts,
+    prepare_linear,
+    rotate_and_cache,
+)
 from .sampling import sample
 
 __all__ = [
@@ -14,6 +22,7 @@ __all__ = [
     "linear",
     "linear_in_parts",
     "prefill",
+    "prepare_linear",
     "rotate_and_cache",
     "sample",
     "score_blocks",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..layout import Activation, Linear, Norm, PagedKV
 
+USUAL_TOKENS = 32  # a hint for oneDNN; any number of tokens works
 ACTIVATIONS = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -48,7 +49,17 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     return ACTIVATIONS[activation](gate).mul_(up)
 
 
+def prepare_linear(layer: Linear) -> Linear:
+    """On the CPU, oneDNN's blocked layout halves the time of a product with few tokens."""
+    weight = layer.weight
+    if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return Linear(torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_TOKENS), layer.bias)
+    return layer
+
+
 def linear(x: Tensor, layer: Linear) -> Tensor:
+    if layer.weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
     return F.linear(x, layer.weight, layer.bias)
 
 

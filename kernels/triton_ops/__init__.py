@@ -3,7 +3,7 @@
 from .blocks import score_blocks, summarize_blocks, top_blocks
 from .decode import decode, sparse_decode
 from .extend import extend, prefill, short_pass
-from .linear import activated_linear, linear, linear_in_parts
+from .linear import activated_linear, linear, linear_in_parts, prepare_linear
 from .pointwise import activate, add_norm
 from .rope import rotate_and_cache
 from .sampling import sample
@@ -17,6 +17,7 @@ __all__ = [
     "linear",
     "linear_in_parts",
     "prefill",
+    "prepare_linear",
     "rotate_and_cache",
     "sample",
     "score_blocks",

@@ -11,6 +11,7 @@ from typing import Self
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from ..layout import PagedKV, Queries
 from .launch import dot, power_of_two
@@ -67,26 +68,51 @@ def find_owner(sizes: tl.tensor, item: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def cache_rows(
-    units: tl.tensor,
+def block_rows(
+    blocks: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    end: tl.tensor,
+    BLOCK: tl.constexpr,
+    geo: tl.constexpr,
+) -> tl.tensor:
+    """The cache rows of `tokens` below `end`, counted along a list of blocks."""
+    PER_PAGE: tl.constexpr = geo.page_size // BLOCK
+    block = tl.load(blocks + tokens // BLOCK, mask=tokens < end, other=0)
+    first = ((block // PER_PAGE) * geo.kv_heads + head) * geo.page_size + (block % PER_PAGE) * BLOCK
+    return (first + tokens % BLOCK).to(tl.int64)
+
+
+@triton.jit
+def page_row(
+    pages: tl.tensor, head: tl.tensor, token: tl.tensor, end: tl.tensor, geo: tl.constexpr
+) -> tl.tensor:
+    """The cache row of one token below `end`."""
+    entry = pages + tl.maximum(tl.minimum(token, end - 1), 0) // geo.page_size
+    if cuda_capability_geq(9, 0):
+        # Hidden from Triton's pipeliner, which would spend a stage and barriers on this load.
+        # It then runs ahead of the loop's end unmasked, hence the clamp.
+        load: tl.constexpr = "ld.global.nc.b32 $0, [$1];"
+        page = tl.inline_asm_elementwise(load, "=r,l", [entry], tl.int32, is_pure=True, pack=1)
+    else:
+        page = tl.load(entry)
+    return (page * geo.kv_heads + head) * geo.page_size + token % geo.page_size
+
+
+@triton.jit
+def page_rows(
+    pages: tl.tensor,
     head: tl.tensor,
     start: tl.tensor,
-    valid: tl.tensor,
-    UNIT: tl.constexpr,
+    end: tl.tensor,
     KEYS: tl.constexpr,
     geo: tl.constexpr,
 ) -> tl.tensor:
-    """Where tokens start..start + KEYS lie, given the pages or blocks of UNIT tokens in order."""
-    steps = tl.arange(0, KEYS)
-    if UNIT % KEYS == 0:
-        unit = tl.load(units + start // UNIT)
-        within = start % UNIT + steps
+    """The cache rows of the tile of tokens that begins at `start`."""
+    if geo.page_size % KEYS == 0:
+        return (page_row(pages, head, start, end, geo) + tl.arange(0, KEYS)).to(tl.int64)
     else:
-        unit = tl.load(units + (start + steps) // UNIT, mask=valid, other=0)
-        within = (start + steps) % UNIT
-    per_page: tl.constexpr = geo.page_size // UNIT
-    first = ((unit // per_page) * geo.kv_heads + head) * geo.page_size + (unit % per_page) * UNIT
-    return (first + within).to(tl.int64)
+        return block_rows(pages, head, start + tl.arange(0, KEYS), end, geo.page_size, geo)
 
 
 @triton.jit
@@ -167,28 +193,28 @@ def finish(softmax: tl.tuple) -> tl.tuple:
 def merge_runs(
     partials: tl.tensor,
     log_sums: tl.tensor,
-    out: tl.tensor,
-    first: tl.tensor,
+    firsts: tl.tensor,
+    live: tl.tensor,
     count: tl.tensor,
     STRIDE: tl.constexpr,
     geo: tl.constexpr,
-) -> None:
-    """Write to `out` [Dv] the merge of `count` runs, STRIDE rows apart from row `first`."""
-    peak = tl.full([], FLOOR, tl.float32)
-    total = tl.zeros([], tl.float32)
-    WIDTH: tl.constexpr = geo.value_tile
-    acc = tl.zeros([WIDTH], tl.float32)
-    for start in range(0, count, 8):
-        runs = start + tl.arange(0, 8)
-        rows = (first + runs * STRIDE).to(tl.int64)
-        log_sum = tl.load(log_sums + rows, runs < count, other=float("-inf"))
-        starts = partials + rows * geo.value_dim
-        outputs = load_rows(starts, runs < count, 0, WIDTH, geo.value_dim)
+) -> tl.tensor:
+    """Outputs [ROWS, Dv], each merged from `count` runs, STRIDE rows apart from its first."""
+    ROWS: tl.constexpr = firsts.shape[0]
+    RUNS: tl.constexpr = max(1, min(8, 4096 // (ROWS * geo.value_tile)))  # in flight at once
+    channels = tl.arange(0, geo.value_tile)[None, None, :]
+    peak, total, acc = empty_softmax(ROWS, geo)
+    for start in tl.range(0, count, RUNS, num_stages=1):
+        runs = start + tl.arange(0, RUNS)[:, None]
+        rows, valid = (firsts[None, :] + runs * STRIDE).to(tl.int64), live[None, :] & (runs < count)
+        # Past L1: other programs of the same launch may have written these.
+        log_sum = tl.load(log_sums + rows, valid, other=float("-inf"), cache_modifier=".cg")
+        places = partials + rows[:, :, None] * geo.value_dim + channels
+        present = valid[:, :, None] & (channels < geo.value_dim)
+        outputs = tl.load(places, present, other=0.0, cache_modifier=".cg")
         new_peak = tl.maximum(peak, tl.max(log_sum, 0))
-        weights = tl.exp2(log_sum - new_peak)
-        decay = tl.exp2(peak - new_peak)
+        weights, decay = tl.exp2(log_sum - new_peak[None, :]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 0)
-        acc = acc * decay + tl.sum(outputs * weights[:, None], 0)
+        acc = acc * decay[:, None] + tl.sum(outputs * weights[:, :, None], 0)
         peak = new_peak
-    channels = tl.arange(0, WIDTH)
-    tl.store(out + channels, acc / total, channels < geo.value_dim)
+    return finish((peak, total, acc))[0]

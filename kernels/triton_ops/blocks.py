@@ -14,10 +14,8 @@ from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
 
 LOWEST = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)
-SCORE_TILE_ELEMENTS = 4096
-SCORE_PROGRAMS_PER_SM = 8
-SCORE_WARPS = 4
-TOP_WARPS = 8
+SCORE_TILE_ELEMENTS = 2048
+SCORE_PROGRAMS_PER_SM = 16
 
 
 def summarize_blocks(
@@ -55,7 +53,7 @@ def score_blocks(q: Tensor, kv: PagedKV, bounds: Tensor, queries: Queries) -> Te
         queries.first_rows, queries.seats, queries.kv_lens,
         PER_PAGE=per_page, BLOCK=kv.page_size // per_page, DIM=dim, TILE=power_of_two(dim),
         GROUP=group, GROUP_TILE=power_of_two(group),
-        BLOCKS=SCORE_TILE_ELEMENTS // power_of_two(dim), num_warps=SCORE_WARPS,
+        BLOCKS=SCORE_TILE_ELEMENTS // power_of_two(dim), num_warps=2,
     )  # fmt: skip
     return scores
 
@@ -81,7 +79,7 @@ def top_blocks(
         scores, blocks, kv.table, kv.table.shape[1], queries.seats, queries.kv_lens, kept,
         sink_blocks, local_blocks,
         PER_PAGE=kv.page_size // block_size, BLOCK=block_size,
-        SIZES=max(6, power_of_two(width).bit_length() - 9), num_warps=TOP_WARPS,
+        SIZES=max(6, power_of_two(width).bit_length() - 9), num_warps=8, maxnreg=128,
     )  # fmt: skip
     return Selection(blocks, kept, block_size)
 

@@ -1,9 +1,12 @@
 """One query per sequence, over its whole cache, a window of it, or chosen blocks.
 
-The tiles of all (sequence, KV head) pairs are laid end to end and shared evenly among a fixed
-number of programs, as in Stream-K (Osama et al., 2023). So one grid fills the card for one long
-row or hundreds of ragged ones, and a CUDA graph needs no split count.
+The tiles of all sequences are laid end to end and cut into a fixed number of equal shares, as in
+Stream-K (Osama et al., 2023); a program takes one share of one KV head. So one grid fills the card
+for one long row or hundreds of ragged ones, and a CUDA graph needs no split count. Where a cut
+falls inside a sequence, the last program to finish a run of it merges the runs.
 """
+
+from functools import cache
 
 import torch
 import triton
@@ -15,7 +18,7 @@ from .attention import (
     LOG2_E,
     Geometry,
     absorb,
-    cache_rows,
+    block_rows,
     empty_softmax,
     find_owner,
     finish,
@@ -23,10 +26,11 @@ from .attention import (
     load_queries,
     load_values,
     merge_runs,
+    page_rows,
     scan_width,
     store_rows,
 )
-from .launch import await_inputs, card_of, ceil_div, launch
+from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
 from .tiles import decode_tiles
 
 
@@ -58,29 +62,31 @@ def _decode(
     selection: Selection | None,
 ) -> None:
     geo, card = Geometry.of(q, kv), card_of(q.device)
-    tiles = decode_tiles(geo, q.element_size(), card, sparse=selection is not None)
-    programs = card.multiprocessors * tiles.resident
-    heads = min(tiles.rows, geo.group)
-    pairs = len(queries) * geo.kv_heads * ceil_div(geo.group, heads)
-    # Program p's run of pair n is kept at p + n: both only grow along the work, so none collide.
-    partials = q.new_empty(programs + pairs, heads, geo.value_dim, dtype=torch.float32)
-    log_sums = q.new_empty(programs + pairs, heads, dtype=torch.float32)
-    runs = q.new_empty(pairs, 2, dtype=torch.int32)
+    tiles = decode_tiles(geo, q.element_size(), card)
+    heads = min(tiles.rows, geo.group)  # a group too tall for one tile is cut into slices
+    slices = geo.kv_heads * ceil_div(geo.group, heads)
+    shares = max(1, card.multiprocessors * tiles.resident // slices)
+    # Share s keeps its run of sequence b at s + b: both only grow along the work, so none collide.
+    partials = q.new_empty(shares + len(queries), *out.shape[1:], dtype=torch.float32)
+    log_sums = q.new_empty(partials.shape[:2], dtype=torch.float32)
+    arrivals = _arrivals(q.device, torch.cuda.current_stream(q.device) if q.is_cuda else None)
     units = selection.blocks if selection else kv.table
     launch(
-        _attend_runs, (programs,), card,
-        q, kv.k, kv.v, out, partials, log_sums, runs,
+        _attend_runs, (slices, shares), card,
+        q, kv.k, kv.v, out, partials, log_sums, arrivals,
         queries.first_rows, queries.seats, queries.kv_lens, len(queries),
         units, units.shape[-1], selection.kept if selection else None, scale * LOG2_E,
         UNIT=selection.block_size if selection else geo.page_size, WINDOW=window or 0,
-        HEADS=heads, ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries), geo=geo,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        HEADS=power_of_two(heads), ROWS=tiles.rows, KEYS=tiles.keys,
+        SCAN=scan_width(queries), geo=geo,
+        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
-    launch(
-        _merge_pairs, (len(queries), q.shape[1]), card,
-        partials, log_sums, runs, out, queries.first_rows, queries.kv_lens,
-        HEADS=heads, geo=geo, num_warps=1, num_stages=1,
-    )  # fmt: skip
+
+
+@cache
+def _arrivals(device: torch.device, stream: torch.cuda.Stream | None) -> Tensor:
+    """A counter for each program, which kernels leave at zero. Streams must not share them."""
+    return torch.zeros(4096, dtype=torch.int32, device=device)
 
 
 @triton.jit
@@ -109,7 +115,7 @@ def _attend_runs(
     out: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
-    runs: tl.tensor,
+    arrivals: tl.tensor,
     first_rows: tl.tensor,
     seats: tl.tensor,
     kv_lens: tl.tensor,
@@ -126,78 +132,63 @@ def _attend_runs(
     SCAN: tl.constexpr,
     geo: tl.constexpr,
 ) -> None:
-    SLICES: tl.constexpr = (geo.group + HEADS - 1) // HEADS  # of a group too tall for one tile
-    PAIRS: tl.constexpr = geo.kv_heads * SLICES
-    program = tl.program_id(0)
+    SLICES: tl.constexpr = (geo.group + HEADS - 1) // HEADS
+    ALL_HEADS: tl.constexpr = geo.kv_heads * geo.group
+    head, share = tl.program_id(0) // SLICES, tl.program_id(1)
+    first_head = head * geo.group + (tl.program_id(0) % SLICES) * HEADS
+    heads = (head + 1) * geo.group - first_head
+    lanes = tl.arange(0, ROWS)
+
     _, _, all_tiles = _visible_range(kv_lens, kept, tl.arange(0, SCAN), batch, UNIT, WINDOW, KEYS)
-    work = tl.sum(all_tiles, 0) * PAIRS
-    share = tl.cdiv(work, tl.num_programs(0))
-    cursor = program * share
-    stop = tl.minimum(cursor + share, work)
-    sequence, sequence_start = find_owner(all_tiles * PAIRS, cursor)
-    await_inputs()
+    work = tl.sum(all_tiles, 0)
+    size = tl.cdiv(work, tl.num_programs(1))
+    cursor = share * size
+    stop = tl.minimum(cursor + size, work)
+    sequence, sequence_start = find_owner(all_tiles, cursor)
 
     while cursor < stop:
         begin, end, tiles = _visible_range(kv_lens, kept, sequence, batch, UNIT, WINDOW, KEYS)
-        if tiles > 0:
-            part = (cursor - sequence_start) // tiles
-            pair_start = sequence_start + part * tiles
-            run_stop = tl.minimum(stop, pair_start + tiles)
-            head = part // SLICES
-            lanes = tl.arange(0, ROWS)
-            members = (part % SLICES) * HEADS + lanes
-            live = (lanes < HEADS) & (members < geo.group)
-            q_rows = (tl.load(first_rows + sequence) * geo.kv_heads + head) * geo.group + members
-            queries = load_queries(q + q_rows * geo.dim, live, geo)
-            listing = tl.load(seats + sequence) if kept is None else sequence * geo.kv_heads + head
-            listed = units + listing * units_stride
+        row = tl.load(first_rows + sequence) * ALL_HEADS + first_head
+        listing = tl.load(seats + sequence) if kept is None else sequence * geo.kv_heads + head
+        listed = units + listing * units_stride
+        run_stop = tl.minimum(stop, sequence_start + tiles)
+        await_inputs()  # as late as can be: all so far was known before the step began
+        queries = load_queries(q + (row + lanes) * geo.dim, lanes < heads, geo)
 
-            softmax = empty_softmax(ROWS, geo)
-            skipped = begin // KEYS - pair_start
-            for tile in range(cursor + skipped, run_stop + skipped):
-                tokens = tile * KEYS + tl.arange(0, KEYS)
-                valid = (tokens >= begin) & (tokens < end) if WINDOW > 0 else tokens < end
-                rows = cache_rows(listed, head, tile * KEYS, valid, UNIT, KEYS, geo)
-                logits = key_logits(queries, k, rows, valid, geo)
-                logits = tl.where(valid[None, :], logits, float("-inf"))
-                softmax = absorb(softmax, logits, load_values(v, rows, valid, geo), scale)
-            output, log_sum = finish(softmax)
-
-            pair = sequence * PAIRS + part
-            if run_stop - cursor == tiles:
-                store_rows(out + q_rows * geo.value_dim, live, output, geo.value_dim)
+        softmax = empty_softmax(ROWS, geo)
+        skipped = begin // KEYS - sequence_start
+        for tile in range(cursor + skipped, run_stop + skipped):
+            tokens = tile * KEYS + tl.arange(0, KEYS)
+            valid = (tokens >= begin) & (tokens < end) if WINDOW > 0 else tokens < end
+            if kept is None:
+                rows = page_rows(listed, head, tile * KEYS, end, KEYS, geo)
             else:
-                slots = (program + pair) * HEADS + lanes
-                store_rows(partials + slots * geo.value_dim, live, output, geo.value_dim)
-                tl.store(log_sums + slots, log_sum, live)
-            if cursor == pair_start:
-                tl.store(runs + 2 * pair, program + pair)
-                tl.store(runs + 2 * pair + 1, (pair_start + tiles - 1) // share - program + 1)
-            cursor = run_stop
-        if cursor == sequence_start + tiles * PAIRS:
-            sequence += 1
-            sequence_start = cursor
+                rows = block_rows(listed, head, tokens, end, UNIT, geo)
+            logits = key_logits(queries, k, rows, valid, geo)
+            logits = tl.where(valid[None, :], logits, float("-inf"))
+            softmax = absorb(softmax, logits, load_values(v, rows, valid, geo), scale)
+        output, log_sum = finish(softmax)
 
-
-@triton.jit
-def _merge_pairs(
-    partials: tl.tensor,
-    log_sums: tl.tensor,
-    runs: tl.tensor,
-    out: tl.tensor,
-    first_rows: tl.tensor,
-    kv_lens: tl.tensor,
-    HEADS: tl.constexpr,
-    geo: tl.constexpr,
-) -> None:
-    SLICES: tl.constexpr = (geo.group + HEADS - 1) // HEADS
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    member = head % geo.group
-    pair = (sequence * geo.kv_heads + head // geo.group) * SLICES + member // HEADS
-    row = tl.load(first_rows + sequence) * geo.kv_heads * geo.group + head
-    is_real = tl.load(kv_lens + sequence) > 0
-    await_inputs()
-    first = tl.load(runs + 2 * pair) * HEADS + member % HEADS
-    count = tl.load(runs + 2 * pair + 1)
-    if is_real & (count > 1):
-        merge_runs(partials, log_sums, out + row * geo.value_dim, first, count, HEADS, geo)
+        if run_stop - cursor == tiles:
+            live = lanes < tl.where(tiles > 0, heads, 0)  # a padding entry has no tiles
+            store_rows(out + (row + lanes) * geo.value_dim, live, output, geo.value_dim)
+        else:
+            places = (share + sequence) * ALL_HEADS + first_head + lanes
+            store_rows(partials + places * geo.value_dim, lanes < heads, output, geo.value_dim)
+            tl.store(log_sums + places, log_sum, lanes < heads)
+            first_share = sequence_start // size
+            runs = (sequence_start + tiles - 1) // size - first_share + 1
+            counter = arrivals + first_share * tl.num_programs(0) + tl.program_id(0)
+            tl.debug_barrier()  # every thread's stores come before the count
+            if tl.atomic_add(counter, 1, sem="acq_rel") == runs - 1:
+                tl.store(counter, 0)
+                members = tl.arange(0, HEADS)
+                firsts = (first_share + sequence) * ALL_HEADS + first_head + members
+                merged = merge_runs(
+                    partials, log_sums, firsts, members < heads, runs, ALL_HEADS, geo
+                )
+                store_rows(
+                    out + (row + members) * geo.value_dim, members < heads, merged, geo.value_dim
+                )
+        cursor, sequence_start = run_stop, run_stop
+        sequence += 1

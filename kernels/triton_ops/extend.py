@@ -14,7 +14,6 @@ from .attention import (
     LOG2_E,
     Geometry,
     absorb,
-    cache_rows,
     empty_softmax,
     find_owner,
     finish,
@@ -22,6 +21,8 @@ from .attention import (
     load_queries,
     load_values,
     merge_runs,
+    page_row,
+    page_rows,
     scan_width,
     store_rows,
 )
@@ -29,6 +30,7 @@ from .launch import Card, await_inputs, card_of, ceil_div, dot, launch
 from .tiles import AttentionTiles, extend_tiles
 
 MAX_SPLITS = 64
+MERGED_PAIRS = 4
 
 
 def prefill(
@@ -107,29 +109,30 @@ def _extend(
     splits = _split_count(row_tiles * geo.kv_heads, tiles, card) if short else 1
     partials = log_sums = k_tiles = v_tiles = None
     if short:
-        partials = q.new_empty(*q.shape[:2], splits, geo.value_dim, dtype=torch.float32)
-        log_sums = q.new_empty(*q.shape[:2], splits, dtype=torch.float32)
+        runs = (len(queries), queries.longest, q.shape[1], splits)
+        partials = q.new_empty(*runs, geo.value_dim, dtype=torch.float32)
+        log_sums = q.new_empty(runs, dtype=torch.float32)
     if tiles.bulk_copy:
         k_tiles, v_tiles = _descriptor(kv.k, tiles.keys), _descriptor(kv.v, tiles.keys)
     launch(
         _attend_tile, (row_tiles, geo.kv_heads, splits), card,
         q, kv.k, kv.v, k_tiles, v_tiles, partials if short else out, log_sums,
         queries.first_rows, queries.counts, queries.seats, queries.kv_lens, len(queries),
-        kv.table, kv.table.stride(0),
+        queries.longest, kv.table, kv.table.stride(0),
         mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E,
         CAUSAL=causal or bool(window), WINDOW=window or 0,
         ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries), geo=geo,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
     if short:
         launch(
-            _merge_splits, (queries.longest * q.shape[1], len(queries)), card,
-            partials, log_sums, out, queries.first_rows, queries.counts, splits,
-            geo=geo, num_warps=1, num_stages=1,
+            _merge_splits, (ceil_div(queries.longest * q.shape[1], MERGED_PAIRS), len(queries)), card,
+            partials, log_sums, out, queries.first_rows, queries.counts,
+            queries.longest, splits, PAIRS=MERGED_PAIRS, geo=geo,
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["batch", "table_stride"])
+@triton.jit(do_not_specialize=["batch", "longest", "table_stride"])
 def _attend_tile(
     q: tl.tensor,
     k: tl.tensor,
@@ -143,6 +146,7 @@ def _attend_tile(
     seats: tl.tensor,
     kv_lens: tl.tensor,
     batch: tl.tensor,
+    longest: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
     mask: tl.tensor,
@@ -171,8 +175,9 @@ def _attend_tile(
     pairs = first_pair + tl.arange(0, ROWS)
     tokens = pairs // geo.group
     live = tokens < count
-    q_rows = (tl.load(first_rows + sequence) + tokens) * geo.kv_heads + head
-    q_rows = (q_rows * geo.group + pairs % geo.group).to(tl.int64)
+    HEADS: tl.constexpr = geo.kv_heads * geo.group
+    own_rows = tokens * HEADS + head * geo.group + pairs % geo.group
+    q_rows = (tl.load(first_rows + sequence) * HEADS + own_rows).to(tl.int64)
     queries = load_queries(q + q_rows * geo.dim, live, geo)
 
     prefix = kv_len - count
@@ -190,16 +195,14 @@ def _attend_tile(
         # Tiles that every row sees whole need no mask.
         clear = tl.minimum((earliest + 1 if CAUSAL else kv_len) // KEYS, stop)
         for step in range(first, clear):
-            start = step * KEYS
             if k_tiles is not None:
-                page = tl.load(pages + start // geo.page_size)
-                row = (page * geo.kv_heads + head) * geo.page_size + start % geo.page_size
+                row = page_row(pages, head, step * KEYS, end, geo)
                 logits = tl.zeros([ROWS, KEYS], tl.float32)
                 logits = dot(queries[0], tl.trans(k_tiles.load([row, 0])), logits)
                 values = v_tiles.load([row, 0])
             else:
                 every = tl.full([KEYS], True, tl.int1)
-                rows = cache_rows(pages, head, start, every, geo.page_size, KEYS, geo)
+                rows = page_rows(pages, head, step * KEYS, end, KEYS, geo)
                 logits = key_logits(queries, k, rows, every, geo)
                 values = load_values(v, rows, every, geo)
             softmax = absorb(softmax, logits, values, scale)
@@ -208,39 +211,43 @@ def _attend_tile(
     for step in tl.range(first, stop, num_stages=1 if WINDOW == 0 and mask is None else 2):
         keys = step * KEYS + tl.arange(0, KEYS)
         valid = keys < end
-        visible = live[:, None] & valid[None, :]
-        behind = (prefix + tokens)[:, None] - keys[None, :]
-        if CAUSAL:
-            visible &= behind >= 0
+        positions = (prefix + tokens)[:, None]
+        visible = keys[None, :] <= (positions if CAUSAL else tl.full([ROWS, 1], -1, tl.int32) + end)
         if WINDOW > 0:
-            visible &= behind < WINDOW
+            visible &= keys[None, :] > positions - WINDOW
         if mask is not None:
             lines = mask + tl.load(mask_starts + sequence) + tokens.to(tl.int64) * kv_len
-            visible &= tl.load(lines[:, None] + keys[None, :], visible, other=0) != 0
-        rows = cache_rows(pages, head, step * KEYS, valid, geo.page_size, KEYS, geo)
+            visible &= (
+                tl.load(lines[:, None] + keys[None, :], visible & live[:, None], other=0) != 0
+            )
+        rows = page_rows(pages, head, step * KEYS, end, KEYS, geo)
         logits = tl.where(visible, key_logits(queries, k, rows, valid, geo), float("-inf"))
         softmax = absorb(softmax, logits, load_values(v, rows, valid, geo), scale)
 
     output, log_sum = finish(softmax)
     if log_sums is not None:
-        q_rows = q_rows * splits + split
+        q_rows = (sequence * longest * HEADS + own_rows).to(tl.int64) * splits + split
         tl.store(log_sums + q_rows, log_sum, live)
     store_rows(out + q_rows * geo.value_dim, live, output, geo.value_dim)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["longest", "splits"])
 def _merge_splits(
     partials: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
     first_rows: tl.tensor,
     counts: tl.tensor,
+    longest: tl.tensor,
     splits: tl.tensor,
+    PAIRS: tl.constexpr,
     geo: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = geo.kv_heads * geo.group
-    pair, sequence = tl.program_id(0), tl.program_id(1)
+    pairs, sequence = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.program_id(1)
+    live = pairs < tl.load(counts + sequence) * HEADS
+    rows = tl.load(first_rows + sequence) * HEADS + pairs
     await_inputs()
-    if pair < tl.load(counts + sequence) * HEADS:
-        row = tl.load(first_rows + sequence) * HEADS + pair
-        merge_runs(partials, log_sums, out + row * geo.value_dim, row * splits, splits, 1, geo)
+    firsts = (sequence * longest * HEADS + pairs) * splits
+    merged = merge_runs(partials, log_sums, firsts, live, splits, 1, geo)
+    store_rows(out + rows * geo.value_dim, live, merged, geo.value_dim)

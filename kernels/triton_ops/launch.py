@@ -41,7 +41,7 @@ def launch(kernel: Any, grid: tuple[int, ...], card: Card, *args: Any, **options
     From sm_90 on, its programs are placed while the kernel before it still runs (programmatic
     dependent launch), which hides most of the gap between a step's hundreds of small kernels.
     """
-    kernel[grid](*args, launch_pdl=card.capability >= 90, **options)
+    kernel[grid](*args, launch_pdl=card.capability >= 90, enable_fp_fusion=True, **options)
 
 
 @triton.jit

@@ -14,6 +14,11 @@ from .pointwise import activate, activated
 from .tiles import ProductTiles, product_tiles
 
 
+def prepare_linear(layer: Linear) -> Linear:
+    """The layer as this back end wants it stored. Called once, at load."""
+    return layer
+
+
 def linear(x: Tensor, layer: Linear) -> Tensor:
     """x [T, in], contiguous, times the layer's weight, plus its bias: [T, out]."""
     if tiles := _tiles(x, layer):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .attention import Geometry
-from .launch import Card, power_of_two
+from .launch import Card, ceil_div, power_of_two
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class AttentionTiles:
     stages: int
     resident: int  # programs that share a multiprocessor
     bulk_copy: bool = False  # fetch keys and values with the tensor memory accelerator
+    registers: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,26 +44,41 @@ def _is_tuned(geo: Geometry, element_bytes: int, card: Card) -> bool:
     return card.is_hopper and element_bytes == 2 and _row_bytes(geo, 2) <= 512
 
 
-def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) -> AttentionTiles:
+def decode_tiles(geo: Geometry, element_bytes: int, card: Card) -> AttentionTiles:
     rows = max(16, min(64, power_of_two(geo.group)))
-    if _is_tuned(geo, element_bytes, card):
-        return AttentionTiles(rows, keys=64, warps=4, stages=3, resident=3)
+    if rows == 16 and _is_tuned(geo, element_bytes, card):
+        return AttentionTiles(rows, keys=64, warps=4, stages=2, resident=3, registers=168)
     return _fitted(geo, element_bytes, card, rows)
 
 
 def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: bool) -> AttentionTiles:
     if not _is_tuned(geo, element_bytes, card):
         return _fitted(geo, element_bytes, card, rows=64)
-    bulk_copy = geo.page_size % 64 == 0 and geo.dim == geo.value_dim == geo.main
-    return AttentionTiles(128, keys=64, warps=4, stages=3, resident=2, bulk_copy=bulk_copy)
+    if geo.page_size % 64 or not geo.dim == geo.value_dim == geo.main:
+        return AttentionTiles(64, keys=64, warps=4, stages=3, resident=2)
+    if short:
+        return AttentionTiles(64, keys=64, warps=4, stages=3, resident=2, bulk_copy=True)
+    # Few enough registers for two programs: one's softmax runs during the other's products.
+    return AttentionTiles(128, 64, warps=8, stages=2, resident=2, bulk_copy=True, registers=128)
 
 
 def product_tiles(
     tokens: int, outputs: int, depth: int, card: Card, *, gated: bool = False, split: bool = False
 ) -> ProductTiles | None:
-    """Tiles for a half-precision product, or None where cuBLAS is at least as fast."""
-    if tokens > 16 or depth % 128:
+    """Tiles for a half-precision product, or None where cuBLAS is at least as fast.
+
+    Each program takes 64 outputs. The aim is one program on as many multiprocessors as can be.
+    """
+    if not card.is_hopper or depth % 128 or tokens > (256 if depth <= 4096 else 64):
         return None
-    return ProductTiles(
-        16, 64, 128, warps=4, stages=3, parts=2 if split and depth % 256 == 0 else 1
-    )
+    columns = ceil_div(outputs // 2 if gated else outputs, 64)
+    widest = max(16, min(64, power_of_two(tokens)))
+    if columns > card.multiprocessors:
+        if tokens <= 16:
+            return ProductTiles(16, 64, 128, warps=4, stages=3)
+        return ProductTiles(widest, 64, 64, warps=4, stages=3) if gated and tokens <= 128 else None
+    for parts in (4, 2) if split and depth >= 1024 else (1,):
+        for tile in (16, 32, 64):
+            if tile <= widest and ceil_div(tokens, tile) * columns * parts <= card.multiprocessors:
+                return ProductTiles(tile, 64, 128, warps=4, stages=4 if gated else 6, parts=parts)
+    return None

@@ -1,5 +1,5 @@
 shape: 1.5b
-num_prompts: 24
+num_prompts: 16
 input_len: 16000
 output_len: 128
 apart: true

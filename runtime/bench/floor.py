@@ -1,5 +1,7 @@
 """The least time that dense generation could take on this device."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ...models.decoder import Decoder
@@ -19,9 +21,7 @@ def measure_ceilings(device: torch.device) -> Ceilings:
 
 
 def _layer_weights(decoder: Decoder) -> int:
-    layer = decoder.weights.layers[0]
-    products = (layer.qkv, layer.out, layer.up, layer.down)
-    return decoder.config.layers * sum(product.weight.numel() for product in products)
+    return decoder.config.layers * decoder.layer_bytes // decoder.dtype.itemsize
 
 
 def _keys_seen(decoder: Decoder, tokens: int) -> int:
@@ -30,17 +30,19 @@ def _keys_seen(decoder: Decoder, tokens: int) -> int:
     return sum(reach * (reach + 1) // 2 + (tokens - reach) * reach for reach in reaches)
 
 
-def prefill_floor_s(decoder: Decoder, prompts: list[int], ceilings: Ceilings) -> float:
+def prefill_floor_s(decoder: Decoder, prompts: Sequence[int], ceilings: Ceilings) -> float:
     """Matrix work at the matrix rate."""
     config = decoder.config
     attention = 4 * config.heads * config.head_dim * sum(_keys_seen(decoder, n) for n in prompts)
     return (2 * _layer_weights(decoder) * sum(prompts) + attention) / ceilings.flops_per_s
 
 
-def decode_floor_s(decoder: Decoder, rows: list[tuple[int, int]], ceilings: Ceilings) -> float:
+def decode_floor_s(
+    decoder: Decoder, rows: list[tuple[int, int]], steps: int, ceilings: Ceilings
+) -> float:
     """Cache and weight bytes at the copy rate, for rows of (prompt tokens, decode steps)."""
-    keys = sum(_keys_seen(decoder, n + steps) - _keys_seen(decoder, n) for n, steps in rows)
+    keys = sum(_keys_seen(decoder, n + more) - _keys_seen(decoder, n) for n, more in rows)
     cache = keys * sum(plane.heads * plane.width for plane in decoder.planes)
     weights = _layer_weights(decoder) + decoder.weights.head.weight.numel()
-    elements = cache + weights * max(steps for _, steps in rows)
+    elements = cache + weights * steps
     return elements * decoder.dtype.itemsize / ceilings.bytes_per_s

@@ -111,10 +111,10 @@ def _layer(kernels: Kernels, device: torch.device, rows: int) -> Iterator[Case]:
     ]:
         x, layers = (
             normal(rows, inputs),
-            [Linear(normal(outputs, inputs)) for _ in range(2 * copies)],
+            [kernels.prepare_linear(Linear(normal(outputs, inputs))) for _ in range(2 * copies)],
         )
         calls = [partial(product, x, layer) for layer in layers]
-        yield name, calls, layers[0].weight.nbytes, 2 * rows * outputs * inputs
+        yield name, calls, outputs * inputs * x.element_size(), 2 * rows * outputs * inputs
 
     residual, norm = normal(rows, HIDDEN), Norm(normal(HIDDEN), None, 1e-6)
     add_norm = partial(kernels.add_norm, residual, normal(1, rows, HIDDEN), norm)

@@ -40,9 +40,11 @@ def measure(
         prefill_s, runs = _time_whole(workload, requests, engine)
     stats, rows = engine.stats, runs[0].rows
     seconds = [run.seconds for run in runs]
-    prompts, steps = [prompt for prompt, _ in rows], max(steps for _, steps in rows)
+    prompts, row_steps = zip(*rows, strict=True)
+    # The fewest steps that could do it: rectification and waiting add to the time, not the count.
+    steps = max(*row_steps, -(-sum(row_steps) // stats.settings["max_num_seqs"]))
 
-    timed_s, floor_s = median(seconds), decode_floor_s(decoder, rows, ceilings)
+    timed_s, floor_s = median(seconds), decode_floor_s(decoder, rows, steps, ceilings)
     if workload.apart:
         job_s, decode_s = prefill_s + timed_s, timed_s
     else:

@@ -15,7 +15,7 @@ from .runs import run_apart
 # By a part of the name of a GPU kernel, or of an operation on the CPU; the first match counts.
 KINDS = {
     "rectification": ("_attend_tile", "short_pass", "extend"),
-    "attention": ("_attend_runs", "_merge_pairs", "decode"),
+    "attention": ("_attend_runs", "decode"),
     "selection": ("summarize", "_score", "score_blocks", "_top", "top_blocks"),
     "sampling": ("sample",),
     "weights": ("_product", "linear", "gemm", "gemv", "nvjet", "cutlass", "splitK"),

@@ -34,6 +34,8 @@ class _SkippedPrefill:
         return self._policy.frontier(sequence)
 
     def next_span(self, sequence: Sequence, seat: int, budget: int) -> Span:
+        if sequence.known > sequence.prompt:
+            return self._policy.next_span(sequence, seat, budget)
         return Span(seat, sequence.prompt - 1, 1, Read.FULL, 0, samples=True)
 
 
@@ -73,13 +75,13 @@ def run_apart(
     """
     engine.pool.clear()
     job = engine.start_job(replace(row, max_tokens=steps + 2, ignore_eos=True) for row in requests)
-    scheduler, policy = job.scheduler, job.scheduler.policy
+    scheduler = job.scheduler
     if random_cache:
-        scheduler.policy = _SkippedPrefill(policy)
+        scheduler.policy = _SkippedPrefill(scheduler.policy)
         _fill_cache(engine)
     scheduler.hold_at = 1
     _, prefill_s = _timed(job.run())
-    scheduler.policy, scheduler.hold_at = policy, 1 + steps
+    scheduler.hold_at = 1 + steps
     with around_decoding or nullcontext():
         _, decode_s = _timed(job.run())
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from ..errors import SetupError
 from ..jobs.files import FileJob
 from ..jobs.reading import Reading
 from ..jobs.rows import Request, Result
+from ..settings import Options
 from .workloads import Workload, read_workload
 
 USUAL = {"cuda": "quick-gpu", "cpu": "cpu-gpt2"}
@@ -17,6 +19,8 @@ USUAL = {"cuda": "quick-gpu", "cpu": "cpu-gpt2"}
 @dataclass(frozen=True)
 class Choice:
     names: list[str]
+    presets: list[str]
+    settings: dict[str, Any]
     model: str | None
     shape: str | None
     sizes: dict[str, int | None]  # input_len, output_len and num_prompts
@@ -33,6 +37,10 @@ class Choice:
             self.names or self.model or self.shape or self.source or any(self.sizes.values())
         )
 
+    def modes(self, workload: Workload) -> list[Options]:
+        """The workload's sampling counts above a preset's, so that modes do the same work."""
+        return [Options.resolve(name, workload.sampling | self.settings) for name in self.presets]
+
     def workloads(self, device_type: str) -> dict[str, Workload]:
         if self.model and self.shape:
             raise SetupError("give --model or --shape, not both")
@@ -41,6 +49,8 @@ class Choice:
                 "a file of prompts is timed as one whole job: it takes --limit and --max-tokens, "
                 "but no --workload, --apart, --random-cache or lengths"
             )
+        if not self.source and (self.limit is not None or "max_tokens" in self.settings):
+            raise SetupError("without a file of prompts, use --num-prompts and --output-len")
         names = [USUAL[device_type]] if self.is_empty else self.names
         if not names:
             name = self.source.name if self.source else "custom"

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from importlib.metadata import version
 
 import torch
-from msgspec.structs import replace
 
 from ..devices import choose_device, describe
 from ..engine import Engine
@@ -44,5 +43,4 @@ def measure_modes(
     requests = requests or random_requests(lengths, model.vocabulary)
     for options in modes:
         gc.collect()  # the last engine's cache has to go before this one is sized
-        options = replace(options, sampling=workload.sampling | options.sampling)
         yield measure(name, workload, requests, Engine(model, options), ceilings, extras)

@@ -20,11 +20,14 @@ def seconds_per_call(calls: Sequence[Callable[[], object]], device: torch.device
         for call in calls:
             call()
 
-    run_all()
     if device.type != "cuda":
+        run_all()
         return statistics.median(_wall_time(run_all) for _ in range(ROUNDS)) / len(calls)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(stream):
+        run_all()
+    with torch.cuda.graph(graph, stream=stream):
         run_all()
     replays = int(ROUND_S / _device_time(graph.replay, 1)) + 1
     return statistics.median(_device_time(graph.replay, replays) for _ in range(ROUNDS)) / len(

@@ -1,9 +1,10 @@
 """What a benchmark runs: a model or a shape, and its requests."""
 
 import random
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta
 
 from ...models.errors import CheckpointError
 from ...models.model import Model
@@ -13,7 +14,8 @@ from ..errors import SetupError
 from ..jobs.rows import Request
 from ..settings import Placement, Positive, Settings, read_yaml
 
-Length = Positive | tuple[Positive, Positive]  # fixed, or drawn evenly between the two
+# Fixed, or drawn evenly between two. As a tuple, the pair would crash msgspec 0.23.
+Length = Positive | Annotated[list[Positive], Meta(min_length=2, max_length=2)]
 
 
 class Workload(Settings, frozen=True):

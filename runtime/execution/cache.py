@@ -46,8 +46,6 @@ class Cache:
             )
             for plane in planes
         }
-        # Padding rows sit in one more seat, whose every entry is the scratch page.
-        self.scratch_seat = seats
         self.table = torch.zeros(seats + 1, width, dtype=torch.int32, device=device)
         pairs = zip(self.planes["k"], self.planes["v"], strict=True)
         self.layers = [PagedKV(k, v, self.table) for k, v in pairs]

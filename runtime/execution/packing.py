@@ -1,9 +1,10 @@
 """Lays a plan out as one array of integers, so that a step costs one copy to the device.
 
 The layout depends only on the step's `Shape`. Rounding shapes up lets a few CUDA graphs serve all
-small steps; padding rows belong to the scratch seat and padding entries are zeros.
+small steps; all padding is zeros, which points at the scratch page and the scratch seat.
 """
 
+import struct
 from functools import cache
 from itertools import chain
 from typing import NamedTuple, TypeVar
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..planning.plan import Draw, Plan, Read, Span
+from ..planning.plan import PENDING, Plan, Read, Span
 
 Ints = NDArray[np.int32]
 Array = TypeVar("Array", Ints, Tensor)
@@ -63,10 +64,10 @@ def _round_up(size: int, least_step: int, per_octave: int) -> int:
 def _sections(shape: Shape) -> tuple[dict[str, tuple[int, int, int, int]], int]:
     """Each section's start, lines, stride and width, and the size of them all."""
     sizes = {
-        "tokens": (3, shape.tokens),  # id, position, seat
-        "logits": (8, shape.logits),  # row, seat, then the six columns of Draws
-        # first row, count, seat, cached length, kept blocks
-        **{group: (5, getattr(shape, group)) for group in ("dense", "sparse", "extend", "short")},
+        "tokens": (6, shape.tokens),  # id, source, position, slot, page table entry, page
+        "logits": (7, shape.logits),  # row, then the six columns of Draws
+        # first row, count, seat, cached length, kept blocks, last row
+        **{group: (6, getattr(shape, group)) for group in ("dense", "sparse", "extend", "short")},
     }
     sections, start = {}, 0
     for name, (lines, width) in sizes.items():
@@ -88,12 +89,21 @@ def split_sections(buffer: Array, shape: Shape) -> dict[str, Array]:
     }
 
 
-def draw_words(draw: Draw) -> Ints:
-    """A row's sampling settings as five 32-bit words."""
-    floats = np.array([draw.temperature, draw.top_p], np.float32).view(np.int32)
-    return np.concatenate(
-        [floats, np.array([draw.top_k], np.int32), np.array([draw.seed], np.uint64).view(np.int32)]
-    )
+class Seats:
+    """What the host remembers of each seat from one plan to the next."""
+
+    def __init__(self, seats: int, width: int, page_size: int) -> None:
+        self.page_size = page_size
+        self.pages = np.zeros((seats + 1, width), np.int32)
+        self.draws = np.zeros((seats + 1, 5), np.int32)  # sampling settings as 32-bit words
+        self.sample_rows = np.zeros(seats + 1, np.int32)  # in the last step that sampled for it
+
+    def update(self, plan: Plan) -> None:
+        for seat, draw in plan.admitted:
+            self.draws[seat] = np.frombuffer(struct.pack("=ffiQ", *draw), np.int32)
+        if plan.new_pages:
+            seats, indices, pages = zip(*plan.new_pages, strict=True)
+            self.pages[seats, indices] = pages
 
 
 class Packer:
@@ -101,7 +111,8 @@ class Packer:
         flat = np.fromiter(chain.from_iterable(plan.spans), np.int32)
         seats, starts, lengths, reads, kept, samples = flat.reshape(-1, len(Span._fields)).T
         self._tokens = plan.tokens
-        self._spans = np.stack([lengths.cumsum() - lengths, lengths, seats, starts + lengths, kept])
+        stops = lengths.cumsum()
+        self._spans = np.stack([stops - lengths, lengths, seats, starts + lengths, kept, stops - 1])
         self._samples = samples.nonzero()[0]
         is_full, is_single = reads == Read.FULL, lengths == 1
         is_short = ~is_single & (lengths <= SHORT_PASS_TOKENS) & (starts >= SHORT_PASS_PREFIX)
@@ -118,25 +129,31 @@ class Packer:
             **{name: len(members) for name, members in self._groups.items()},
         )
 
-    def write(self, buffer: Ints, shape: Shape, draws: Ints, scratch_seat: int) -> None:
-        """Fill `buffer` for a shape at least as large as ours; draws is [seats, 5]."""
+    def write(self, buffer: Ints, shape: Shape, known: Seats, sampled_at: int) -> None:
+        """Fill `buffer` for a shape at least as large as ours.
+
+        A token's source is the place in the device's buffer that holds its id: its own, or else
+        one among the last step's samples, which are kept there from `sampled_at` on.
+        """
         buffer[: packed_size(shape)] = 0
         sections = split_sections(buffer, shape)
-        first_rows, lengths, seats, ends, _ = self._spans
+        first_rows, lengths, seats, ends, _, last_rows = self._spans
 
-        count = len(self._tokens)
-        ids, positions, token_seats = sections["tokens"]
-        ids[:count] = self._tokens
-        positions[:count] = np.arange(count) + (ends - lengths - first_rows).repeat(lengths)
-        token_seats[:count] = seats.repeat(lengths)
-        token_seats[count:] = scratch_seat
+        rows, owners = np.arange(len(self._tokens)), seats.repeat(lengths)
+        ids, sources, positions, slots, entries, pages = sections["tokens"][:, : len(rows)]
+        ids[:] = self._tokens
+        sources[:] = np.where(ids == PENDING, sampled_at + known.sample_rows[owners], rows)
+        positions[:] = rows + (ends - lengths - first_rows).repeat(lengths)
+        entries[:] = owners * known.pages.shape[1] + positions // known.page_size
+        pages[:] = known.pages.take(entries)
+        slots[:] = pages * known.page_size + positions % known.page_size
 
-        samples, logits = self._samples, sections["logits"]
-        logits[1] = scratch_seat
-        logits[0, : len(samples)] = (first_rows + lengths - 1)[samples]
-        logits[1, : len(samples)] = seats[samples]
-        logits[2:7, : len(samples)] = draws[seats[samples]].T
-        logits[7, : len(samples)] = ends[samples]
+        samples = self._samples
+        logits = sections["logits"][:, : len(samples)]
+        logits[0] = last_rows[samples]
+        logits[1:6] = known.draws[seats[samples]].T
+        logits[6] = ends[samples]
+        known.sample_rows[seats[samples]] = np.arange(len(samples))
 
         for name, members in self._groups.items():
             sections[name][:, : len(members)] = self._spans[:, members]

@@ -1,6 +1,6 @@
 """How one pass writes and reads the cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor
@@ -61,6 +61,7 @@ class PagedReader:
     extend: Queries | None
     short: Queries | None
     kept: Tensor  # [len(sparse)] int32
+    extend_ends: Tensor  # [len(extend)] int32, each span's last row: no other has logits
 
     def write(
         self, layer: int, qkv: Tensor, angles: Tensor | None, head_norms: tuple[Norm, Norm] | None
@@ -68,10 +69,16 @@ class PagedReader:
         kv = self.cache.layers[layer]
         return self.kernels.rotate_and_cache(qkv, kv, self.slots, angles, head_norms)
 
-    def attend(self, layer: int, q: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, layer: int, q: Tensor, scale: float, window: int | None, is_last: bool
+    ) -> Tensor:
         kernels, kv = self.kernels, self.cache.layers[layer]
         out = q.new_empty(*q.shape[:2], kv.v.shape[3])
-        if self.extend:
+        if self.extend and is_last:
+            kernels.decode(
+                q, kv, replace(self.extend, first_rows=self.extend_ends), out, scale, window
+            )
+        elif self.extend:
             kernels.extend(q, kv, self.extend, out, scale, window)
         if self.short:
             kernels.short_pass(q, kv, self.short, out, scale, window)

@@ -10,10 +10,10 @@ from torch import Tensor
 from ...kernels.layout import Draws, Queries
 from ...models.batch import Batch
 from ...models.model import Model
-from ..planning.plan import PENDING, Plan
+from ..planning.plan import Plan
 from ..planning.scheduler import Limits
 from .cache import Cache
-from .packing import Ints, Packer, Shape, draw_words, packed_size, split_sections
+from .packing import Ints, Packer, Seats, Shape, packed_size, split_sections
 from .readers import PagedReader, Selector
 from .streams import Immediate, Queued
 
@@ -41,10 +41,10 @@ class Runner:
             return torch.zeros(size, dtype=torch.int32, device=device)
 
         largest = Shape(max(limits.step_tokens, limits.seats), *[limits.seats] * 6).rounded()
-        self._inputs = ints(packed_size(largest))
-        self._sampled = ints(largest.logits)
-        self._last_tokens = ints(limits.seats + 1)  # by seat
-        self._draws = np.zeros((limits.seats, 5), np.int32)
+        self._sampled_at = packed_size(largest)
+        self._inputs = ints(self._sampled_at + largest.logits)
+        self._sampled = self._inputs[self._sampled_at :]
+        self._seats = Seats(limits.seats, cache.table.shape[1], cache.page_size)
         self._staging = cycle(
             [(ints(len(self._inputs), True), ints(largest.logits, True)) for _ in range(2)]
         )
@@ -53,13 +53,12 @@ class Runner:
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Callable[[], list[int]]:
         """Returns a function that waits for the tokens of the spans that sample."""
-        for seat, draw in plan.admitted:
-            self._draws[seat] = draw_words(draw)
+        self._seats.update(plan)
         packer = Packer(plan)
         is_padded = self.pads and packer.shape.tokens <= GRAPH_TOKENS
         shape = packer.shape.rounded() if is_padded else packer.shape
         inputs, outputs = next(self._staging)
-        packer.write(inputs.numpy(), shape, self._draws, self.cache.scratch_seat)
+        packer.write(inputs.numpy(), shape, self._seats, self._sampled_at)
         size, samples = packed_size(shape), packer.shape.logits
 
         with self.stream.active():
@@ -76,12 +75,10 @@ class Runner:
         return collect
 
     def _update_cache(self, plan: Plan) -> None:
-        table = self.cache.table
-        if plan.new_pages:
-            seats, indices, pages = np.array(plan.new_pages, np.int32).T
-            table.put_(
-                self._upload(seats * np.int64(table.shape[1]) + indices), self._upload(pages)
-            )
+        # A step enters the pages that it writes in the table itself; these may be shared ones.
+        if plan.admitted:
+            seats = np.array([seat for seat, _ in plan.admitted], np.int32)
+            self.cache.table[self._upload(seats)] = self._upload(self._seats.pages[seats])
         if plan.stale_blocks:
             assert self._selector, "a policy that reads sparsely comes with a selector"
             seats, ranges = zip(*plan.stale_blocks, strict=True)
@@ -90,7 +87,7 @@ class Runner:
             self._selector.summarize(self.cache, self._upload(owners), self._upload(blocks))
 
     def _upload(self, values: Ints) -> Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(values))
+        tensor = torch.from_numpy(values)
         if self._is_cuda:
             return tensor.pin_memory().to(self._decoder.device, non_blocking=True)
         return tensor
@@ -99,33 +96,32 @@ class Runner:
         """All of a step's device work. It depends on the shape alone, so it can be replayed."""
         cache, kernels = self.cache, self._decoder.kernels
         sections = split_sections(self._inputs, shape)
-        ids, positions, seats = sections["tokens"]
-        logit_rows, logit_seats, temperatures, top_ps, *draws = sections["logits"]
+        _, sources, positions, slots, entries, pages = sections["tokens"]
+        logit_rows, temperatures, top_ps, *draws = sections["logits"]
 
         def group(name: str, longest: int) -> Queries | None:
-            first_rows, counts, group_seats, kv_lens, _ = sections[name]
+            first_rows, counts, group_seats, kv_lens, *_ = sections[name]
             return (
                 Queries(first_rows, counts, group_seats, kv_lens, longest) if len(counts) else None
             )
 
-        pages = cache.table[seats, positions // cache.page_size]
+        cache.table.view(-1)[entries] = pages
         reader = PagedReader(
             kernels=kernels,
             cache=cache,
             selector=self._selector,
-            slots=torch.add(positions % cache.page_size, pages, alpha=cache.page_size),
+            slots=slots,
             dense=group("dense", 1),
             sparse=group("sparse", 1),
             extend=group("extend", shape.tokens),
             short=group("short", shape.longest_short),
             kept=sections["sparse"][4],
+            extend_ends=sections["extend"][5],
         )
-        tokens = torch.where(ids == PENDING, self._last_tokens.index_select(0, seats), ids)
+        # A row that got no token is fed once more before the host hears of it.
+        tokens = self._inputs.index_select(0, sources).clamp_(min=0)
         logits = self._decoder.forward(Batch(tokens, positions, logit_rows, reader))
         if logits is None:
             return
         settings = Draws(temperatures.view(torch.float32), top_ps.view(torch.float32), *draws)
-        sampled = kernels.sample(logits[:, : self._vocabulary], settings)
-        self._sampled[: shape.logits] = sampled
-        # A row that got no token is fed once more before the host hears of it.
-        self._last_tokens[logit_seats] = sampled.clamp(min=0)
+        self._sampled[: shape.logits] = kernels.sample(logits[:, : self._vocabulary], settings)

@@ -1,7 +1,8 @@
 """When work happens: at once on the CPU, or queued on a CUDA stream and replayed from graphs."""
 
+import gc
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import torch
 
@@ -39,15 +40,20 @@ class Queued:
             return
         work()  # also compiles what the capture needs
         if key is not None:
-            # Not torch.cuda.graph(), which would wait for the device and empty the allocator.
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                work()
-            finally:
-                graph.capture_end()
-            self._graphs[key] = graph
+            self._graphs[key] = self._capture(work)
 
     def mark(self) -> Callable[[], None]:
         """A function that waits for all that has been queued so far."""
         return self._stream.record_event().synchronize
+
+    def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """Not torch.cuda.graph(), which would wait for the device and empty the allocator."""
+        graph = torch.cuda.CUDAGraph()
+        with ExitStack() as undo:
+            if gc.isenabled():  # collecting another engine's graphs would spoil the capture
+                gc.disable()
+                undo.callback(gc.enable)
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            undo.callback(graph.capture_end)
+            work()
+        return graph

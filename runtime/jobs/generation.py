@@ -30,7 +30,8 @@ class Generation:
     ) -> None:
         """Raises RowError for a request that cannot be served."""
         try:
-            sampling = job.updated(msgspec.structs.asdict(request))
+            fields = msgspec.structs.asdict(request)
+            request, sampling = msgspec.convert(fields, Request), job.updated(fields)
         except msgspec.ValidationError as error:
             raise RowError("invalid_request", explain(error)) from None
         prompt = _prompt_tokens(request, model)

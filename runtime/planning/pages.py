@@ -4,9 +4,8 @@ from array import array
 from collections import OrderedDict
 from hashlib import blake2b
 
+from .plan import SCRATCH_PAGE
 from .sequence import Sequence
-
-SCRATCH_PAGE = 0  # padding rows write here; it is never handed out
 
 
 class PagePool:

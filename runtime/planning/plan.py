@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 # Stands for the token that the seat sampled last, which may not have reached the host yet.
 PENDING = -1
+# Padding rows write to these, so they are never handed out.
+SCRATCH_PAGE = 0
+SCRATCH_SEAT = 0
 
 
 class Read(IntEnum):

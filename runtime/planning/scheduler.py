@@ -4,7 +4,7 @@ import heapq
 from dataclasses import dataclass
 
 from .pages import PagePool
-from .plan import PENDING, Plan, Read, Span
+from .plan import PENDING, SCRATCH_SEAT, Plan, Read, Span
 from .policies import Policy
 from .sequence import Sequence
 from .tally import Tally
@@ -40,7 +40,7 @@ class Scheduler:
         self._limits = limits
         self._waiting: list[tuple[tuple[int, ...], Sequence]] = []  # a heap
         self._running: dict[Sequence, int] = {}  # to seats, oldest first
-        self._free_seats = list(reversed(range(limits.seats)))
+        self._free_seats = list(range(limits.seats, SCRATCH_SEAT, -1))
         self._arrivals = 0
         self._steps_since_tick = 0
         self.waiting_tokens = 0

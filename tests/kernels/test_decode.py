@@ -44,6 +44,9 @@ def test_ragged_lengths_split_unevenly(target, dtype, window):
     case = decode_case(target, lengths, 14, 2, 128, dtype=dtype)
     actual = case.run(target.kernels.decode, window, scale=0.13)
     assert_close(actual, case.expected(window=window, scale=0.13), dtype)
+    # Programs race to merge their runs; the winner must not show, nor leave anything behind.
+    for _ in range(200 if target == GPU else 1):
+        assert torch.equal(case.run(target.kernels.decode, window, scale=0.13), actual)
 
 
 def test_a_dominant_key_just_inside_and_outside_the_window(target):

@@ -75,6 +75,12 @@ def test_activate(target, activation, gated):
     assert_close(target.kernels.activate(x, activation, gated), expected)
 
 
+def test_a_prepared_layer_gives_the_same_product(target):
+    x, layer = target.randn(5, 70), Linear(target.randn(33, 70) / 8, target.randn(33))
+    actual = target.kernels.linear(x, target.kernels.prepare_linear(layer))
+    assert_close(actual, x @ layer.weight.T + layer.bias)
+
+
 @pytest.mark.parametrize("tokens", [1, 14, 33, 100, 200, 600])
 def test_products(target, tokens):
     outputs, depth = (2056, 4608) if target == GPU else (136, 1024)

@@ -77,6 +77,12 @@ def test_a_cut_or_missing_file_is_named(folder, filename):
         load(folder)
 
 
+def test_the_tokenizers_end_token_counts_too(folder):
+    edit_json(folder / "tokenizer_config.json", eos_token="!")
+    edit_json(folder / "generation_config.json", eos_token_id=[7, 9])
+    assert load(folder).model.end_tokens == {0, 7, 9}
+
+
 def test_row_over_flag_over_preset_over_checkpoint(folder):
     edit_json(
         folder / "generation_config.json", do_sample=True, top_k=5, top_p=0.5, max_new_tokens=3

@@ -71,6 +71,7 @@ def test_a_character_split_over_tokens(gpt2):
         ({"messages": []}, "empty_prompt"),
         ({"prompt_token_ids": [50257]}, "invalid_token"),
         ({"prompt_token_ids": [5, -1]}, "invalid_token"),
+        ({"prompt_token_ids": [1.5]}, "invalid_request"),
         ({"prompt": " a" * 1024}, "prompt_too_long"),
         ({"prompt": "x\ud83d"}, "invalid_request"),
         ({"prompt": "a", "prompt_token_ids": [1]}, "invalid_request"),

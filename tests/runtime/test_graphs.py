@@ -18,6 +18,13 @@ def test_rounding_never_shrinks_a_shape(shape):
     assert all(padded >= size for padded, size in zip(shape.rounded(), shape, strict=True))
 
 
+@given(st.integers(1, 8192), st.data())
+def test_the_largest_shape_has_room_for_any_decode_step(seats, data):
+    rows = data.draw(st.integers(1, seats))
+    largest, step = Shape(*[seats] * 7).rounded(), Shape(*[rows] * 4, 0, 0, 0).rounded()
+    assert all(room >= size for room, size in zip(largest, step, strict=True))
+
+
 @on_both_backends
 def test_padding_writes_to_no_live_slot(tiny, target):
     lengths, page_size = (3, 9, 17, 33, 65), 64 if target == GPU else 16

@@ -69,7 +69,7 @@ def test_sparse_with_every_block_selected_equals_dense(tiny, target, name):
 def cached(engine, plane, entries):
     """[layers, heads, entries, width] of the row in the first seat."""
     cache = engine.runner.cache
-    return cache.planes[plane][:, cache.table[0]].transpose(1, 2).flatten(2, 3)[:, :, :entries]
+    return cache.planes[plane][:, cache.table[1]].transpose(1, 2).flatten(2, 3)[:, :, :entries]
 
 
 @on_devices
