@@ -1,0 +1,179 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from sparsegen.runtime.jobs.generation import Generation
+from support.checkpoints import GPT2
+from support.command import gen, read_rows, write_rows
+
+DAYS = {"prompt": "Monday, Tuesday, Wednesday,", "max_tokens": 2}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_rows(
+        tmp_path / "in.jsonl", {"prompt": "abc", "max_tokens": 9}, {"prompt": "d", "max_tokens": 1}
+    )
+
+
+@pytest.fixture
+def run(tiny):
+    return lambda *arguments, **options: gen("run", *arguments, "-m", tiny("llama"), **options)
+
+
+def test_bad_rows_do_not_end_the_job(tmp_path):
+    rows = [
+        DAYS | {"id": "a"},
+        {"prompt": " a" * 2000},
+        '{"prompt":',
+        '{"prompt":"x\\ud83d"}',
+        DAYS | {"k": [1]},
+    ]
+    done = gen("run", write_rows(tmp_path / "p.jsonl", *rows), "-m", GPT2, "--device", "cpu")
+    assert done.exit_code == 1
+    first, *bad, last = read_rows(tmp_path / "p.out.jsonl")
+    assert first == {
+        "id": "a",
+        "line": 1,
+        "text": " Thursday,",
+        "token_ids": [3635, 11],
+        "finish_reason": "length",
+        "prompt_tokens": 6,
+        "meta": {},
+    }
+    assert last == first | {"id": 5, "line": 5, "meta": {"k": [1]}}
+    codes = [(row["id"], row["line"], row["error"]["code"]) for row in bad]
+    assert codes == [(2, 2, "prompt_too_long"), (3, 3, "invalid_json"), (4, 4, "invalid_json")]
+    assert "2,000 tokens, but the model holds 1,024" in bad[0]["error"]["message"]
+
+    stats = json.loads((tmp_path / "p.out.stats.json").read_text())
+    expected = {
+        "format": 1,
+        "model": GPT2,
+        "mode": "sparse",
+        "backend": "torch",
+        "rows": 5,
+        "failed_rows": 3,
+    }
+    assert stats | expected | {"prompt_tokens": 12, "output_tokens": 4} == stats
+    assert stats["output_tokens_per_s"] == pytest.approx(4 / stats["elapsed_s"])
+    for words in (
+        GPT2,
+        "sparsity never engaged",
+        "100% of the cache",
+        "max_tokens or the context limit: 2",
+    ):
+        assert words in done.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "p.jsonl",
+        "p.out.jsonl",
+        "p.out.stats.json",
+    ]
+
+
+def test_sparse_flags_reach_the_engine(run, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", {"prompt": "x" * 400, "max_new_tokens": 40})
+    done = run(source, "--sparse", "--preset", "resa", "--min-blocks", 2, "--rectify-every", 16)
+    stats = json.loads((tmp_path / "in.out.stats.json").read_text())
+    assert (stats["sparse_tokens"], stats["rectifications"]) == (39, 2)
+    assert stats["blocks_skipped"] > 39 * 20
+    assert f"read {stats['kv_read_fraction']:.0%} of the cache" in done.stderr
+    assert stats["kv_read_fraction"] < 0.25
+
+
+def test_standard_streams_give_the_file_in_input_order(run, source):
+    assert run(source).exit_code == 0
+    piped = run("-", stdin=source.read_bytes())
+    assert piped.stdout_bytes == source.with_name("in.out.jsonl").read_bytes()
+    assert [json.loads(line)["line"] for line in piped.stdout_bytes.splitlines()] == [1, 2]
+    assert len(run(source, "-o", "-", "--limit", 1).stdout_bytes.splitlines()) == 1
+
+
+def test_a_printed_preset_can_be_changed_and_run(run, source, tmp_path):
+    assert [line.split()[0] for line in gen("presets").stdout.splitlines()] == [
+        "dense",
+        "resa",
+        "sparse",
+    ]
+    preset = tmp_path / "mine.yaml"
+    preset.write_text(gen("presets", "resa").stdout.replace("0.6", "1e-1"), encoding="utf-8-sig")
+    assert run(source, "--preset", preset).exit_code == 0
+    settings = json.loads((tmp_path / "in.out.stats.json").read_text())["settings"]
+    assert (settings["preset"], settings["temperature"], settings["min_blocks"]) == (
+        "mine",
+        0.1,
+        16,
+    )
+    for text, named in [
+        ("mode: sparse\nsparsity: {ratio: 1}", "ratio"),
+        ("mode: [", "mine.yaml"),
+        ("format: 2", "format"),
+    ]:
+        preset.write_text(text)
+        done = run(source, "--preset", preset, "--overwrite")
+        assert (done.exit_code, named in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--dense", "--sparse"], "one mode"),
+        (["--dense", "--preset", "resa"], "one mode"),
+        (["--preset", "fast"], "dense, resa, sparse"),
+        (["--top-p", "1.5"], "top_p"),
+        (["--block-size", "12"], "block_size"),
+        (["--dtype", "int8"], "dtype"),
+        (["--device", "cuda:99"], "cuda:99"),
+        (["--max-model-len", "9999"], "holds 512"),
+        (["--kv-cache-tokens", "2000000000"], "does not fit"),
+        (["-o", "no/such/folder.jsonl"], "folder is missing"),
+    ],
+)
+def test_a_mistake_gets_a_sentence_and_leaves_no_file(run, source, arguments, words):
+    done = run(source, *arguments)
+    assert (done.exit_code, words in done.stderr) == (2, True)
+    assert list(source.parent.iterdir()) == [source]
+
+
+def test_files_are_never_lost(run, source):
+    before = source.read_bytes()
+    assert "is the input" in run(source, "-o", source, "--overwrite").stderr
+    assert "does not exist" in run(source.with_name("other.jsonl")).stderr
+    output = write_rows(source.with_name("in.out.jsonl"), "precious")
+    assert "--overwrite" in run(source).stderr
+    assert (source.read_bytes(), output.read_text()) == (before, "precious\n")
+    assert run(source, "--overwrite").exit_code == 0
+    assert len(read_rows(output)) == 2
+
+
+def test_an_interrupted_job_keeps_its_finished_rows(run, source, monkeypatch):
+    take = Generation.take
+
+    def interrupt_later(generation, token):
+        if len(generation.sequence.tokens) == 8:
+            raise KeyboardInterrupt
+        return take(generation, token)
+
+    monkeypatch.setattr(Generation, "take", interrupt_later)
+    done = run(source)
+    assert (done.exit_code, "in.out.jsonl.partial" in done.stderr) == (130, True)
+    assert [row["line"] for row in read_rows(source.with_name("in.out.jsonl.partial"))] == [2]
+    assert not source.with_name("in.out.jsonl").exists()
+
+
+def test_users_text_stays_text_in_the_terminal(run, tmp_path):
+    done = run(write_rows(tmp_path / "in.jsonl", {"[red]\x1b[2J:smile:": 1, "temprature": 1}))
+    assert "[red]\\x1b[2J:smile:" in done.stderr
+    assert "did you mean 'temperature'" in done.stderr
+
+
+def test_help_imports_no_torch():
+    code = (
+        "import sys; from sparsegen.cli.app import app\n"
+        "for command in ('run', 'bench'): app([command, '--help'], standalone_mode=False)\n"
+        "sys.exit('torch' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("--sparse-ratio")) == (0, 2)
