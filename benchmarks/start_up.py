@@ -1,0 +1,56 @@
+"""Seconds for `gen --help`, and for a whole `gen run` of one token, on a checkpoint of a shape.
+
+The first run fills Triton's compile cache, if it is empty. The default shape is 1.5b.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import tokenizers
+import torch
+import yaml
+from safetensors.torch import save_file
+
+from sparsegen.kernels.backend import Kernels
+from sparsegen.models.families import parse_config
+from sparsegen.models.weights import assemble, random_tensors
+from sparsegen.presets import shipped
+from sparsegen.runtime.devices import choose_device
+
+
+def save_random_checkpoint(shape: str, folder: Path) -> None:
+    config = yaml.safe_load(shipped("shapes")[shape].read_text())
+    draw, tensors = random_tensors(choose_device("auto"), torch.bfloat16), {}
+
+    def keep(name: str, size: tuple[int, ...]) -> torch.Tensor:
+        return tensors.setdefault(name, draw(name, size))
+
+    assemble(*parse_config(config), keep, Kernels("torch"))
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    words = {f"w{token}": token for token in range(config["vocab_size"])}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(words)).save(str(folder / "tokenizer.json"))
+
+
+def seconds(*arguments: str, stdin: str = "") -> float:
+    began = time.perf_counter()
+    subprocess.run(["gen", *arguments], input=stdin, text=True, capture_output=True, check=True)
+    return time.perf_counter() - began
+
+
+def main(shape: str = "1.5b") -> None:
+    print("gen --help:", *(f"{seconds('--help'):.2f}" for _ in range(3)))
+    row = json.dumps({"prompt_token_ids": list(range(100)), "max_tokens": 1})
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_checkpoint(shape, Path(folder))
+        torch.cuda.empty_cache()
+        runs = [seconds("run", "-", "-m", folder, stdin=row) for _ in range(2)]
+    print(f"gen run, from start to exit: first {runs[0]:.1f}, again {runs[1]:.1f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
