@@ -1,4 +1,4 @@
-"""Attention over a paged cache: gather the tokens that are read, then call PyTorch's own."""
+"""Attention over a paged cache. Decoding reads it in place; longer spans gather a copy."""
 
 from collections.abc import Iterator
 
@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..layout import Mask, PagedKV, Queries, Selection
 
-# Decoding gathers this many keys at a time, so that the copy is still in cache when it is read.
-GATHERED_BYTES = 4 << 20
+MOST_LOGITS = 1 << 17  # that decoding works on at once
 
 
 def prefill(
@@ -44,7 +43,8 @@ def extend(
         prefix = kv_len - count
         begin = max(0, prefix + 1 - window) if window else 0
         tokens = torch.arange(begin, kv_len, device=q.device)
-        k, v = _gather(kv, kv.table[seat][None, None], kv.page_size, tokens[None, None])
+        rows = _cache_rows(kv, kv.table[seat][None, None], kv.page_size, tokens[None, None])
+        k, v = (F.embedding(rows, plane.flatten(0, 2)) for plane in (kv.k, kv.v))
         is_triangle = causal and prefix == 0 and not window and not mask
         visible = None
         if not is_triangle:
@@ -97,19 +97,32 @@ def _decode(
     lengths: Tensor,
 ) -> None:
     """Attend to the `lengths` [B] tokens before `ends` [B] along units [B, 1 or Hkv, W]."""
-    _, kv_heads, _, dim = kv.k.shape
-    most_tokens = GATHERED_BYTES // (kv_heads * dim * q.element_size())
-    for members, longest in _similar_lengths(lengths, most_tokens):
+    keys, values = kv.k.flatten(0, 2), kv.v.flatten(0, 2)
+    group = q.shape[1] // kv.k.shape[1]
+    for members, longest in _similar_lengths(lengths, MOST_LOGITS // q.shape[1]):
         end = ends[members, None, None]
         tokens = end - lengths[members, None, None] + torch.arange(longest, device=q.device)
         # Padding repeats the last token: an unused slot may hold NaN, which no mask cancels.
-        k, v = _gather(kv, units[members], unit_size, torch.minimum(tokens, end - 1))
-        rows = queries.first_rows[members]
-        groups = q[rows].unflatten(1, (kv_heads, -1))
-        attended = F.scaled_dot_product_attention(
-            groups, k, v, (tokens < end)[:, None], scale=scale
+        rows = _cache_rows(kv, units[members], unit_size, torch.minimum(tokens, end - 1))
+        rows = rows.repeat_interleave(group, 1)  # [B, Hq, L]
+        own = queries.first_rows[members]
+        logits = _row_products((q[own] * scale).flatten(0, 1), keys, rows.flatten(0, 1))
+        weights = logits.view_as(rows).masked_fill_(tokens >= end, -torch.inf).softmax(-1)
+        sums = F.embedding_bag(
+            rows.flatten(0, 1), values, mode="sum", per_sample_weights=weights.flatten(0, 1)
         )
-        out[rows] = attended.flatten(1, 2)
+        out[own] = sums.unflatten(0, (len(own), -1))
+
+
+def _row_products(q: Tensor, keys: Tensor, rows: Tensor) -> Tensor:
+    """q[n] . keys[rows[n, l]] for rows [N, L], flat, with no copy of the keys.
+
+    PyTorch has this operation only as the gradient of an embedding bag's weights.
+    """
+    bags = torch.arange(len(rows), device=rows.device)
+    starts, owners = bags * rows.shape[1], bags[:, None].expand_as(rows).flatten()
+    products = torch.ops.aten._embedding_bag_per_sample_weights_backward
+    return products(q, keys, rows.flatten(), starts, owners, 0)
 
 
 def _similar_lengths(lengths: Tensor, most_tokens: int) -> Iterator[tuple[Tensor, int]]:
@@ -123,10 +136,9 @@ def _similar_lengths(lengths: Tensor, most_tokens: int) -> Iterator[tuple[Tensor
         first = stop
 
 
-def _gather(kv: PagedKV, units: Tensor, unit_size: int, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys and values [B, Hkv, L, D] of tokens [B, 1, L], counted along units [B, 1 or Hkv, W]."""
+def _cache_rows(kv: PagedKV, units: Tensor, unit_size: int, tokens: Tensor) -> Tensor:
+    """Rows [B, Hkv, L] of a flattened plane: tokens [B, 1, L] along units [B, 1 or Hkv, W]."""
     kv_heads, page_size = kv.k.shape[1:3]
     slots = units.take_along_dim(tokens // unit_size, 2).long() * unit_size + tokens % unit_size
     heads = torch.arange(kv_heads, device=units.device)[:, None]
-    rows = slots // page_size * (kv_heads * page_size) + slots % page_size + heads * page_size
-    return F.embedding(rows, kv.k.flatten(0, 2)), F.embedding(rows, kv.v.flatten(0, 2))
+    return slots // page_size * (kv_heads * page_size) + slots % page_size + heads * page_size

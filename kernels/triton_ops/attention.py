@@ -201,20 +201,26 @@ def merge_runs(
 ) -> tl.tensor:
     """Outputs [ROWS, Dv], each merged from `count` runs, STRIDE rows apart from its first."""
     ROWS: tl.constexpr = firsts.shape[0]
-    RUNS: tl.constexpr = max(1, min(8, 4096 // (ROWS * geo.value_tile)))  # in flight at once
-    channels = tl.arange(0, geo.value_tile)[None, None, :]
-    peak, total, acc = empty_softmax(ROWS, geo)
+    WIDTH: tl.constexpr = geo.value_tile
+    channels = tl.arange(0, WIDTH)[None, :]
+    peak = tl.full([ROWS, 1], FLOOR, tl.float32)
+    total = tl.zeros([ROWS, 1], tl.float32)
+    acc = tl.zeros([ROWS, WIDTH], tl.float32)
+    # The time is the loads' latency, so several runs are in flight and no thread needs another.
+    RUNS: tl.constexpr = max(1, min(8, 8192 // (ROWS * WIDTH)))
     for start in tl.range(0, count, RUNS, num_stages=1):
-        runs = start + tl.arange(0, RUNS)[:, None]
-        rows, valid = (firsts[None, :] + runs * STRIDE).to(tl.int64), live[None, :] & (runs < count)
-        # Past L1: other programs of the same launch may have written these.
-        log_sum = tl.load(log_sums + rows, valid, other=float("-inf"), cache_modifier=".cg")
-        places = partials + rows[:, :, None] * geo.value_dim + channels
-        present = valid[:, :, None] & (channels < geo.value_dim)
-        outputs = tl.load(places, present, other=0.0, cache_modifier=".cg")
-        new_peak = tl.maximum(peak, tl.max(log_sum, 0))
-        weights, decay = tl.exp2(log_sum - new_peak[None, :]), tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 0)
-        acc = acc * decay[:, None] + tl.sum(outputs * weights[:, :, None], 0)
-        peak = new_peak
-    return finish((peak, total, acc))[0]
+        loaded = ()
+        for run in tl.static_range(RUNS):
+            rows = firsts[:, None] + (start + run) * STRIDE
+            valid = start + run < tl.where(live, count, 0)[:, None]
+            places = partials + rows.to(tl.int64) * geo.value_dim + channels
+            # Past L1: other programs of the same launch may have written these.
+            log_sum = tl.load(log_sums + rows, valid, float("-inf"), cache_modifier=".cg")
+            output = tl.load(places, valid & (channels < geo.value_dim), 0.0, cache_modifier=".cg")
+            loaded += ((log_sum, output),)
+        for run in tl.static_range(RUNS):
+            log_sum, output = loaded[run]
+            new_peak = tl.maximum(peak, log_sum)
+            weight, decay = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
+            peak, total, acc = new_peak, total * decay + weight, acc * decay + output * weight
+    return acc * (1.0 / tl.where(total == 0, 1.0, total))

@@ -62,7 +62,7 @@ def _decode(
     selection: Selection | None,
 ) -> None:
     geo, card = Geometry.of(q, kv), card_of(q.device)
-    tiles = decode_tiles(geo, q.element_size(), card)
+    tiles = decode_tiles(geo, q.element_size(), card, sparse=selection is not None)
     heads = min(tiles.rows, geo.group)  # a group too tall for one tile is cut into slices
     slices = geo.kv_heads * ceil_div(geo.group, heads)
     shares = max(1, card.multiprocessors * tiles.resident // slices)
@@ -141,7 +141,7 @@ def _attend_runs(
 
     _, _, all_tiles = _visible_range(kv_lens, kept, tl.arange(0, SCAN), batch, UNIT, WINDOW, KEYS)
     work = tl.sum(all_tiles, 0)
-    size = tl.cdiv(work, tl.num_programs(1))
+    size = tl.maximum(tl.cdiv(work, tl.num_programs(1)), 2)  # smaller runs cost more to merge
     cursor = share * size
     stop = tl.minimum(cursor + size, work)
     sequence, sequence_start = find_owner(all_tiles, cursor)

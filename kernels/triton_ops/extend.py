@@ -125,8 +125,9 @@ def _extend(
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
     if short:
+        grid = (ceil_div(queries.longest * q.shape[1], MERGED_PAIRS), len(queries))
         launch(
-            _merge_splits, (ceil_div(queries.longest * q.shape[1], MERGED_PAIRS), len(queries)), card,
+            _merge_splits, grid, card,
             partials, log_sums, out, queries.first_rows, queries.counts,
             queries.longest, splits, PAIRS=MERGED_PAIRS, geo=geo,
         )  # fmt: skip

@@ -14,7 +14,7 @@ class AttentionTiles:
     stages: int
     resident: int  # programs that share a multiprocessor
     bulk_copy: bool = False  # fetch keys and values with the tensor memory accelerator
-    registers: int | None = None
+    registers: int | None = None  # a cap, so that `resident` programs fit
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,13 @@ def _is_tuned(geo: Geometry, element_bytes: int, card: Card) -> bool:
     return card.is_hopper and element_bytes == 2 and _row_bytes(geo, 2) <= 512
 
 
-def decode_tiles(geo: Geometry, element_bytes: int, card: Card) -> AttentionTiles:
+def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) -> AttentionTiles:
     rows = max(16, min(64, power_of_two(geo.group)))
-    if rows == 16 and _is_tuned(geo, element_bytes, card):
-        return AttentionTiles(rows, keys=64, warps=4, stages=2, resident=3, registers=168)
-    return _fitted(geo, element_bytes, card, rows)
+    if rows > 16 or not _is_tuned(geo, element_bytes, card):
+        return _fitted(geo, element_bytes, card, rows)
+    if sparse:
+        return AttentionTiles(rows, keys=128, warps=4, stages=3, resident=2)
+    return AttentionTiles(rows, keys=64, warps=4, stages=2, resident=4, registers=128)
 
 
 def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: bool) -> AttentionTiles:

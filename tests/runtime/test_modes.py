@@ -5,7 +5,7 @@ import torch
 
 from sparsegen.runtime import Request
 from support.engines import THIN, load, prompts, token_ids
-from support.targets import GPU, TWINS, on_triton
+from support.targets import GPU, TWINS, Target, on_triton
 
 on_devices = pytest.mark.parametrize(
     "target", [pytest.param(TWINS, id="cpu"), pytest.param(GPU, id="gpu", marks=pytest.mark.gpu)]
@@ -115,3 +115,10 @@ def test_triton_generates_what_the_twins_do(tiny, target):
     engine, rows = load(tiny("qwen3"), target, **settings), prompts(5, 40)
     assert token_ids(engine, rows) == token_ids(load(tiny("qwen3"), **settings), rows)
     assert engine.stats.rectifications > 0
+
+
+@pytest.mark.gpu
+def test_the_twins_run_on_a_gpu_too(tiny):
+    engine, rows = load(tiny("llama"), Target("torch", "cuda"), **THIN), sampled_rows()[:2]
+    assert token_ids(engine, rows) == token_ids(load(tiny("llama"), **THIN), rows)
+    assert (engine.stats.backend, engine.stats.graph_steps) == ("torch", 0)
