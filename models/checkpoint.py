@@ -27,7 +27,7 @@ class Checkpoint:
             raise CheckpointError(f"the folder has no {filename}")
         raise CheckpointError(
             f"it is no folder, and its {filename} could not be fetched from the hub; "
-            "check the name and the network"
+            "check the name, the revision and the network"
         )
 
     def read_json(self, filename: str, required: bool = False) -> dict[str, Any]:

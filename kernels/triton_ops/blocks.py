@@ -16,6 +16,7 @@ LOWEST = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)
 SCORE_TILE_ELEMENTS = 2048
 SCORE_PROGRAMS_PER_SM = 16
+USUAL_BLOCKS = 16_384  # one compiled top-k serves every context of up to this many blocks
 
 
 def summarize_blocks(
@@ -73,13 +74,15 @@ def top_blocks(
     kept:   [B] int32, enough for the sink and local blocks; at least one block is local
     """
     batch, kv_heads, width = scores.shape
+    widest = max(USUAL_BLOCKS, power_of_two(width))
     blocks = torch.empty_like(scores, dtype=torch.int32)
     launch(
         _top, (batch, kv_heads), card_of(scores.device),
         scores, blocks, kv.table, kv.table.shape[1], queries.seats, queries.kv_lens, kept,
         sink_blocks, local_blocks,
         PER_PAGE=kv.page_size // block_size, BLOCK=block_size,
-        SIZES=max(6, power_of_two(width).bit_length() - 9), num_warps=8, maxnreg=128,
+        SIZES=(widest // 512).bit_length(), num_warps=8 if widest == USUAL_BLOCKS else 16,
+        maxnreg=128,
     )  # fmt: skip
     return Selection(blocks, kept, block_size)
 
@@ -192,7 +195,6 @@ def _top_of_tile(
     WIDTH: tl.constexpr,
 ) -> None:
     blocks = tl.arange(0, WIDTH)
-    page = tl.load(pages + blocks // PER_PAGE, blocks < count, other=0)
     scored = (blocks >= sink) & (blocks < count - local)
     bits = tl.load(scores + blocks, scored, other=0.0).to(tl.int32, bitcast=True)
     keys = tl.where(bits < 0, -(bits & HIGHEST), bits)  # integers that sort as the floats do
@@ -214,5 +216,6 @@ def _top_of_tile(
     if reaching > wanted:
         tied = (scored & (keys == low)).to(tl.int32)
         picked &= (tied == 0) | (tl.cumsum(tied, 0) <= tl.sum(tied, 0) - (reaching - wanted))
+    page = tl.load(pages + blocks // PER_PAGE, picked)
     places = tl.cumsum(picked.to(tl.int32), 0) - 1
     tl.store(chosen + places, page * PER_PAGE + blocks % PER_PAGE, picked)

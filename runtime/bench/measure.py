@@ -14,6 +14,7 @@ from .runs import Run, run_apart, run_whole
 from .workloads import Workload, random_requests
 
 PROBE_STEPS = 64  # for a profile, or a point of the curve
+PROBE_PROMPT = 16_384  # for warming prefill up
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ def _time_apart(
     steps = max(row.max_tokens or 1 for row in requests)
     run_apart(engine, requests, min(steps, workload.warm_up_len or PROBE_STEPS), random_cache=True)
     if not random_cache:
-        run_whole(engine, requests[:1], most_tokens=1)
+        chunk = min(len(requests[0].prompt_token_ids or ()), PROBE_PROMPT)
+        run_whole(engine, random_requests([(chunk, 1)], engine.model.vocabulary))
     timings = [run_apart(engine, requests, steps, random_cache) for _ in range(workload.repeats)]
     return median(prefill_s for prefill_s, _ in timings), [run for _, run in timings]
 
