@@ -76,6 +76,12 @@ def test_sharp_attention_at_the_edges(target, op, heads, kv_heads, dim, value_di
     assert_close(actual, case.expected(scale=scale), dtype)
 
 
+@pytest.mark.parametrize("op", ["extend", "short_pass"])
+def test_whole_pages_fetched_in_bulk(target, op, hopper_tiles):
+    case = make_case(target, [300, 70], [40, 70], 2, 1, 64, dtype=target.half, page_size=64)
+    assert_close(case.run(getattr(target.kernels, op)), case.expected(), target.half)
+
+
 def test_non_causal(target):
     case = make_case(target, [150, 9], [40, 9], 4, 2, 32)
     assert_close(case.run(target.kernels.extend, causal=False), case.expected(causal=False))

@@ -82,7 +82,7 @@ def test_a_prepared_layer_gives_the_same_product(target):
 
 
 @pytest.mark.parametrize("tokens", [1, 14, 33, 100, 200, 600])
-def test_products(target, tokens):
+def test_products(target, tokens, hopper_tiles):
     outputs, depth = (2056, 4608) if target == GPU else (136, 1024)
     x = target.randn(tokens, depth, dtype=target.half)
     weight = (target.randn(outputs, depth) / depth**0.5).to(target.half)

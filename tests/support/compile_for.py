@@ -70,12 +70,12 @@ def call_everything():
 
     norm = Norm(q[0, 0], None, 1e-6)
     ops.rotate_and_cache(q, kv, ints(32), torch.zeros(32, 128), (norm, norm))
-    layer = Linear(torch.zeros(4608, 3584, dtype=half))
-    for tokens in (1, 64, 128, 1024):
-        x = torch.zeros(tokens, 3584, dtype=half)
-        layer_for_one_token = layer if tokens < 1024 else Linear(layer.weight[:32])
-        ops.linear(x, layer_for_one_token)
-        ops.activated_linear(x, layer_for_one_token, "silu", gated=True)
+    layer = Linear(torch.zeros(4608, 1024, dtype=half))
+    for tokens in (1, 64):
+        x = torch.zeros(tokens, 1024, dtype=half)
+        ops.linear(x, layer)
+        ops.activated_linear(x, layer, "silu", gated=True)
+    ops.activate(x, "gelu", gated=False)
     ops.add_norm(x[:1], ops.linear_in_parts(x[:1], layer), Norm(x[0], x[0], 1e-6))
     ops.sample(torch.zeros(4, 151_936, dtype=half), Draws(*torch.zeros(2, 4), *ints(4, 4)))
 
