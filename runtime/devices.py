@@ -1,5 +1,6 @@
 """Where a model runs, and on which kernels."""
 
+import gc
 import os
 import platform
 import resource
@@ -37,9 +38,17 @@ def choose_kernels(backend: str, device: torch.device) -> Kernels:
     return Kernels("triton")
 
 
+def release_memory() -> None:
+    """Give an earlier engine's cache back, or new weights are carved out of it and pin it all."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def load_model(name: str, placement: Placement) -> Model:
     device = choose_device(placement.device)
     kernels = choose_kernels(placement.backend, device)
+    release_memory()
     try:
         return Model.load(Checkpoint(name, placement.revision), device, placement.dtype, kernels)
     except CheckpointError as error:

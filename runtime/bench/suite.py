@@ -1,6 +1,5 @@
 """Several workloads in several modes, each model loaded once."""
 
-import gc
 from collections.abc import Iterator
 from importlib.metadata import version
 
@@ -42,5 +41,4 @@ def measure_modes(
     model = load_subject(workload, modes[0].placement, context)
     requests = requests or random_requests(lengths, model.vocabulary)
     for options in modes:
-        gc.collect()  # the last engine's cache has to go before this one is sized
         yield measure(name, workload, requests, Engine(model, options), ceilings, extras)

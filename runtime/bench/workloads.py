@@ -9,7 +9,7 @@ from msgspec import Meta
 from ...models.errors import CheckpointError
 from ...models.model import Model
 from ...presets import shipped
-from ..devices import choose_device, choose_kernels, load_model
+from ..devices import choose_device, choose_kernels, load_model, release_memory
 from ..errors import SetupError
 from ..jobs.rows import Request
 from ..settings import Placement, Positive, Settings, read_yaml
@@ -66,6 +66,7 @@ def load_subject(workload: Workload, placement: Placement, context: int) -> Mode
     config["max_position_embeddings"] = max(config.get("max_position_embeddings", 0), context)
     device = choose_device(placement.device)
     kernels = choose_kernels(placement.backend, device)
+    release_memory()
     try:
         return Model.random(workload.shape, config, device, placement.dtype, kernels)
     except CheckpointError as error:

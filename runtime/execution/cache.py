@@ -9,13 +9,14 @@ from torch import Tensor
 from ...kernels.layout import PagedKV
 from ...models.batch import Plane
 from ...models.decoder import Decoder
+from ..devices import release_memory
 from ..errors import SetupError
 from ..planning.scheduler import Limits
 from ..settings import Capacity
 
 CPU_MEMORY_SHARE = 0.25
 # For CUDA graphs, cuBLAS and the partial results of attention.
-WORKSPACE_BYTES = 1 << 30
+WORKSPACE_BYTES = 512 << 20
 
 
 def _page_shape(plane: Plane, page_size: int) -> tuple[int, int, int]:
@@ -63,7 +64,7 @@ def count_pages(
     entries = sum(math.prod(_page_shape(plane, page_size)) for plane in planes)
     page_bytes = entries * decoder.config.layers * decoder.dtype.itemsize
     if decoder.device.type == "cuda":
-        torch.cuda.empty_cache()
+        release_memory()
         free, total = torch.cuda.mem_get_info(decoder.device)
         logit_bytes = limits.seats * decoder.config.vocabulary * decoder.dtype.itemsize
         free -= limits.step_tokens * decoder.activation_bytes + 2 * logit_bytes + WORKSPACE_BYTES

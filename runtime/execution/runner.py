@@ -100,10 +100,8 @@ class Runner:
         logit_rows, temperatures, top_ps, *draws = sections["logits"]
 
         def group(name: str, longest: int) -> Queries | None:
-            first_rows, counts, group_seats, kv_lens, *_ = sections[name]
-            return (
-                Queries(first_rows, counts, group_seats, kv_lens, longest) if len(counts) else None
-            )
+            first_rows, counts, seats, kv_lens, *_ = sections[name]
+            return Queries(first_rows, counts, seats, kv_lens, longest) if len(counts) else None
 
         cache.table.view(-1)[entries] = pages
         reader = PagedReader(
