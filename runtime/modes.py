@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..models.decoder import Decoder
-from .errors import SetupError, log
+from .errors import SetupError
 from .execution.cache import token_bytes
 from .execution.selectors import LowBitSelector, MinMaxSelector, Selector
 from .planning.drafting import StepCosts
@@ -11,8 +11,6 @@ from .planning.policies import Dense, Lossless, Policy, Rectified
 from .settings import Options
 
 SELECTORS = {"lowbit": LowBitSelector, "minmax": MinMaxSelector}
-# With fewer than 8 words to a channel, unpacked codes have to pass through shared memory.
-FAST_STRETCH_BITS = 128
 
 
 class Pace(NamedTuple):
@@ -41,12 +39,6 @@ def build_mode(
     if options.mode == "dense" or not can_thin:
         return Dense(), None
     selector = SELECTORS[sparsity.selector](decoder.config, sparsity, decoder.kernels)
-    is_narrow = sparsity.key_bits * selector.stretch < FAST_STRETCH_BITS
-    if sparsity.selector == "lowbit" and is_narrow and decoder.device.type == "cuda":
-        log.warning(
-            "scoring is many times slower when --key-bits times --scale-tokens is below %d",
-            FAST_STRETCH_BITS,
-        )
     if options.mode == "sparse":
         return Rectified(sparsity), selector
     if sparsity.draft_tokens >= step_tokens:

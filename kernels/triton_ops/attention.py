@@ -4,7 +4,6 @@ Online softmax follows FlashAttention (Dao et al., 2022), and the merge of split
 Flash-Decoding (Dao et al., 2023). Logits are kept in base 2.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,7 +15,6 @@ from triton.language.target_info import cuda_capability_geq
 from ..layout import PagedKV, Queries
 from .launch import dot, power_of_two
 
-LOG2_E = math.log2(math.e)
 # A finite floor for the running maximum, so that a row with nothing visible gives 0 and no NaN.
 FLOOR = tl.constexpr(-1e30)
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from ..layout import KeyCodes, PagedKV, Queries
-from .attention import FLOOR, LOG2_E, Geometry, block_rows, load_rows, page_row
-from .launch import await_inputs, card_of, ceil_div, dot, launch, power_of_two
+from .attention import FLOOR, Geometry, block_rows, load_rows, page_row
+from .launch import LOG2_E, await_inputs, card_of, ceil_div, dot, launch, power_of_two
 
 WARPS_PER_SM = 48
 STAGES = 3
@@ -71,7 +71,7 @@ def score_codes(
         _weigh_blocks, (shares, geo.kv_heads, batch), card,
         q, kv.k, copy.words, copy.bins, of_blocks, of_shares, kv.table, kv.table.shape[1],
         queries.first_rows, queries.seats, queries.kv_lens, sink_blocks, local_blocks,
-        scale * LOG2_E, BLOCK=block_size, STRETCH=copy.stretch, BITS=copy.bits, HEADS=heads,
+        scale * LOG2_E.value, BLOCK=block_size, STRETCH=copy.stretch, BITS=copy.bits, HEADS=heads,
         TILE=max(16, power_of_two(geo.dim)), geo=geo, num_warps=warps, num_stages=STAGES,
     )  # fmt: skip
     voters = ceil_div(card.multiprocessors * 8, batch * geo.kv_heads)

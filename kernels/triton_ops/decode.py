@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ..layout import PagedKV, Queries, Selection
 from .attention import (
-    LOG2_E,
     Geometry,
     absorb,
     block_rows,
@@ -30,7 +29,7 @@ from .attention import (
     scan_width,
     store_rows,
 )
-from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
+from .launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
 from .tiles import decode_tiles
 
 
@@ -75,7 +74,7 @@ def _decode(
         _attend_runs, (slices, shares), card,
         q, kv.k, kv.v, out, partials, log_sums, arrivals,
         queries.first_rows, queries.seats, queries.kv_lens, len(queries),
-        units, units.shape[-1], selection.kept if selection else None, scale * LOG2_E,
+        units, units.shape[-1], selection.kept if selection else None, scale * LOG2_E.value,
         UNIT=selection.block_size if selection else geo.page_size, WINDOW=window or 0,
         HEADS=power_of_two(heads), ROWS=tiles.rows, KEYS=tiles.keys,
         SCAN=scan_width(queries), geo=geo,

@@ -16,7 +16,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..layout import Mask, PagedKV, Queries
 from .attention import (
-    LOG2_E,
     Geometry,
     absorb,
     absorb_at_peak,
@@ -32,7 +31,7 @@ from .attention import (
     scan_width,
     store_rows,
 )
-from .launch import Card, await_inputs, card_of, ceil_div, dot, launch
+from .launch import LOG2_E, Card, await_inputs, card_of, ceil_div, dot, launch
 from .tiles import AttentionTiles, extend_tiles
 
 MAX_SPLITS = 64
@@ -127,7 +126,7 @@ def _extend(
         q, kv.k, kv.v, k_tiles, v_tiles, partials if short else out, log_sums,
         queries.first_rows, queries.counts, queries.seats, queries.kv_lens, len(queries),
         queries.longest, kv.table, kv.table.stride(0),
-        mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E,
+        mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E.value,
         CAUSAL=causal or bool(window), WINDOW=window or 0,
         HOLD_PEAK=causal and not (short or window or mask) and q.dtype != torch.float16,
         ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries), geo=geo,

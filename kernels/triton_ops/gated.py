@@ -14,7 +14,8 @@ from .launch import await_inputs, card_of, ceil_div, launch
 from .pointwise import activated
 from .tiles import ProductTiles
 
-BAND = 16  # tiles of tokens that go through the weights together, and so share them in L2
+# Tiles of tokens that go through the weights together, and so share them in L2.
+BAND = tl.constexpr(16)
 
 
 def gated_product(x: Tensor, weight: Tensor, activation: Activation, tiles: ProductTiles) -> Tensor:
@@ -24,11 +25,11 @@ def gated_product(x: Tensor, weight: Tensor, activation: Activation, tiles: Prod
     count = ceil_div(tokens, tiles.tokens) * ceil_div(outputs, tiles.outputs)
     describe = TensorDescriptor.from_tensor
     launch(
-        _gated_product, (min(count, tiles.resident * card.multiprocessors),), card,
+        _gated_product, (min(count, card.multiprocessors),), card,
         describe(x, [tiles.tokens, tiles.depth]),
         describe(weight.view(2, outputs, depth), [2, tiles.outputs, tiles.depth]),
         describe(out, [tiles.tokens, tiles.outputs]), tokens,
-        OUTPUTS=outputs, DEPTH=depth, ACTIVATION=activation, BAND=BAND, tiles=tiles,
+        OUTPUTS=outputs, DEPTH=depth, ACTIVATION=activation, tiles=tiles,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
@@ -43,7 +44,6 @@ def _gated_product(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    BAND: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
     TOKENS: tl.constexpr = tiles.tokens

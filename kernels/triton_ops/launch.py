@@ -1,5 +1,6 @@
 """What the wrappers need to know of the card, and the one way in which they start a kernel."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,6 +10,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
+
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layout import Activation, Norm
-from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
+from .launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
 
 ACTIVATION_TILE = 1024
 
@@ -39,7 +39,7 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
     """tl.sigmoid's exponential and division each spend instructions on subnormals."""
-    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
     return root * root
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..layout import NO_TOKEN, SAMPLING_COLUMNS, Draws
-from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
+from .launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
 
 COLUMNS = tl.constexpr(SAMPLING_COLUMNS)
 INFINITY = tl.constexpr(float("inf"))
@@ -87,7 +87,7 @@ def load_stream(seed_low: tl.tensor, seed_high: tl.tensor, position: tl.tensor) 
 
 @triton.jit
 def mass_scale(temperature: tl.tensor) -> tl.tensor:
-    return 1.4426950408889634 / tl.maximum(temperature, 1e-30)
+    return LOG2_E / tl.maximum(temperature, 1e-30)
 
 
 @triton.jit

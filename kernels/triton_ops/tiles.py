@@ -25,7 +25,6 @@ class ProductTiles:
     warps: int
     stages: int
     parts: int = 1  # runs that the inner dimension is cut into
-    resident: int = 1  # programs that share a multiprocessor, where each goes through many tiles
 
 
 def _row_bytes(geo: Geometry, element_bytes: int) -> int:

@@ -9,8 +9,12 @@ from ...kernels.backend import Kernels
 from ...kernels.layout import KeyCodes, Queries
 from ...models.batch import Plane
 from ...models.config import DecoderConfig
+from ..errors import log
 from ..settings import Sparsity
 from .cache import Cache
+
+# With fewer than 8 words to a channel, unpacked codes have to pass through shared memory.
+FAST_STRETCH_BITS = 128
 
 
 class Selector(Protocol):
@@ -58,6 +62,11 @@ class LowBitSelector:
             Plane("bins", config.kv_heads, 2 * config.head_dim, self.stretch, torch.float16),
         ]
         self._kernels = kernels
+        if kernels.backend == "triton" and sparsity.key_bits * self.stretch < FAST_STRETCH_BITS:
+            log.warning(
+                "scoring is many times slower when --key-bits times --scale-tokens is below %d",
+                FAST_STRETCH_BITS,
+            )
 
     def summarize(self, cache: Cache, seats: Tensor, stretches: Tensor, ends: Tensor) -> None:
         copy = self._copy(cache, slice(None))
