@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 import torch
@@ -22,8 +23,12 @@ from sparsegen.presets import shipped
 from sparsegen.runtime.devices import choose_device
 
 
-def save_random_checkpoint(shape: str, folder: Path) -> None:
-    config = yaml.safe_load(shipped("shapes")[shape].read_text())
+def read_shape(name: str) -> dict[str, Any]:
+    return yaml.safe_load(shipped("shapes")[name].read_text())
+
+
+def save_random_checkpoint(config: dict[str, Any], folder: Path) -> None:
+    """Its tokenizer has a made-up word for each id."""
     draw, tensors = random_tensors(choose_device("auto"), torch.bfloat16), {}
 
     def keep(name: str, size: tuple[int, ...]) -> torch.Tensor:
@@ -33,7 +38,9 @@ def save_random_checkpoint(shape: str, folder: Path) -> None:
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     words = {f"w{token}": token for token in range(config["vocab_size"])}
-    tokenizers.Tokenizer(tokenizers.models.WordLevel(words)).save(str(folder / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def seconds(*arguments: str, stdin: str = "") -> float:
@@ -46,7 +53,7 @@ def main(shape: str = "1.5b") -> None:
     print("gen --help:", *(f"{seconds('--help'):.2f}" for _ in range(3)))
     row = json.dumps({"prompt_token_ids": list(range(100)), "max_tokens": 1})
     with tempfile.TemporaryDirectory() as folder:
-        save_random_checkpoint(shape, Path(folder))
+        save_random_checkpoint(read_shape(shape), Path(folder))
         torch.cuda.empty_cache()
         runs = [seconds("run", "-", "-m", folder, stdin=row) for _ in range(2)]
     print(f"gen run, from start to exit: first {runs[0]:.1f}, again {runs[1]:.1f}")

@@ -108,7 +108,7 @@ def _read_rows(
 ) -> "list[Request | Result] | None":
     from ..runtime.compare.scoring import RULES
     from ..runtime.errors import SetupError
-    from ..runtime.jobs.files import FileJob
+    from ..runtime.jobs.source import read_all
 
     if rule is not None and rule not in RULES:
         raise SetupError(f"--score is one of {', '.join(RULES)}, not {rule!r}")
@@ -117,7 +117,7 @@ def _read_rows(
             raise SetupError("--score, --prompt-field, --chat and --system need a file of prompts")
         return None
     path, reading = None if source == Path("-") else source, flags.reading(shared)
-    rows = list(FileJob(path, None, reading=reading, limit=shared["limit"], overwrite=False).rows())
+    rows = read_all(path, reading, shared["limit"])
     if rule and all(row.meta.get("answer") is None for row in rows):
         raise SetupError("--score was given, but no row has a field named answer")
     return rows

@@ -1,6 +1,7 @@
 """Standard error: messages, warnings and the exit status of a failure."""
 
 import logging
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -30,6 +31,7 @@ class _Warnings(logging.Handler):
 @contextmanager
 def reported_failures() -> Iterator[None]:
     log.handlers = [_Warnings()]
+    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except (SetupError, OSError) as error:
@@ -38,3 +40,5 @@ def reported_failures() -> Iterator[None]:
     except KeyboardInterrupt:
         say("interrupted", "red")
         raise typer.Exit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)

@@ -1,17 +1,23 @@
 """`gen run`."""
 
+import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from . import flags
 
+if TYPE_CHECKING:
+    from ..runtime.jobs.destination import Destination
+    from ..runtime.jobs.source import Source
+    from ..runtime.settings import Options
+
 
 @flags.with_shared
 def run(
     source: Annotated[
-        str, typer.Argument(metavar="INPUT", help="A JSONL file, or - to read standard input.")
+        str, typer.Argument(metavar="INPUT", help="A JSONL file, .gz too, or - for standard input.")
     ],
     output: Annotated[
         str | None,
@@ -23,35 +29,77 @@ def run(
         ),
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace earlier results.")
+        bool, typer.Option("--overwrite", help="Replace finished results, or another job's rows.")
     ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check and count the rows; load no weights.")
+    ] = False,
+    n: Annotated[int | None, typer.Option("--n", help="Samples for each row.")] = None,
     model: flags.Model = flags.DEFAULT_MODEL,
     **shared: Any,
 ) -> None:
-    """Generate a result for every row of a JSONL file. The default mode is --sparse."""
+    """Generate a result for every row of a JSONL file. The default mode is --sparse.
+
+    After any interruption, the same command goes on where it stopped.
+    """
     from ..runtime.errors import SetupError
-    from ..runtime.jobs.files import FileJob
-    from ..runtime.settings import read_preset
-    from .console import console, reported_failures
-    from .progress import RunDisplay
+    from ..runtime.jobs.destination import Destination, beside
+    from ..runtime.jobs.source import Source
+    from ..runtime.settings import Options, read_preset
+    from .console import reported_failures
 
     with reported_failures():
         # A mode may be named beside a preset of that mode.
         *others, chosen = flags.chosen_presets(shared) or ["sparse"]
         if others not in ([], [read_preset(chosen).mode]):
             raise SetupError(f"gen run takes one mode, but got {', '.join(others)} and {chosen}")
+        options = Options.for_job(chosen, flags.engine_settings(shared | {"n": n}))
         if output is None:
-            output = "-" if source == "-" else source.removesuffix(".jsonl") + ".out.jsonl"
-        paths = (None if name == "-" else Path(name) for name in (source, output))
-        job = FileJob(
-            *paths, reading=flags.reading(shared), limit=shared["limit"], overwrite=overwrite
+            output = "-" if source == "-" else beside(source, ".out.jsonl")
+        source_path, output_path = (None if x == "-" else Path(x) for x in (source, output))
+
+        with Source(source_path, flags.reading(shared), shared["limit"]) as rows:
+            destination = Destination(output_path, source_path, overwrite)
+            if dry_run:
+                failures = _survey(rows, model, options)
+            else:
+                with destination:
+                    failures = _generate(rows, destination, model, options)
+    raise typer.Exit(1 if failures else 0)
+
+
+def _survey(source: "Source", model: str, options: "Options") -> int:
+    from ..runtime.devices import read_outline
+    from ..runtime.jobs.survey import survey
+    from .run_report import show_failure, show_survey
+
+    found = survey(source, read_outline(model, options.placement), options, show_failure)
+    show_survey(found)
+    return found.bad_rows
+
+
+def _generate(source: "Source", destination: "Destination", model: str, options: "Options") -> int:
+    from ..runtime.devices import load_weights, read_outline
+    from ..runtime.engine import Engine
+    from ..runtime.jobs.files import run_file
+    from ..runtime.jobs.identity import identify
+    from .console import console
+    from .progress import RunDisplay
+    from .run_report import show_finished, show_summary
+
+    began, progress = time.perf_counter(), destination.progress
+    with console.status("Loading the model"):
+        outline = read_outline(model, options.placement)
+        job = identify(source, outline, options)
+        if stats := destination.claim(job):
+            show_finished(stats, destination.path)
+            return stats.failed_rows
+        engine = Engine(
+            load_weights(outline, options.placement), options, time.perf_counter() - began
         )
-
-        from ..runtime.engine import Engine
-
-        with console.status("Loading the model"):
-            engine = Engine.load(model, preset=chosen, **flags.engine_settings(shared))
-        with RunDisplay(job, engine) as display:
-            stats = job.run(engine, display.note)
-        display.summarize(stats)
-    raise typer.Exit(1 if stats.failed_rows else 0)
+        resumed = progress.resumed.rows if progress.is_of(job) else 0
+        engine.warm_up(len(source) - resumed)
+    with RunDisplay(engine, progress, resumed, len(source)) as display:
+        stats = run_file(source, destination, job, engine, display.note)
+    show_summary(stats, destination.path)
+    return stats.failed_rows

@@ -33,5 +33,6 @@ class Kernels:
         self.linear = ops.linear
         self.linear_in_parts = ops.linear_in_parts
         self.activated_linear = ops.activated_linear
+        self.steer = ops.steer
         self.sample = ops.sample
         self.verify = ops.verify

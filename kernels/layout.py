@@ -13,6 +13,11 @@ SAMPLING_COLUMNS = 8192
 NO_TOKEN = -1
 # Races are numbered from 0. Checking a draft must not reuse the luck that drew it.
 CHECKING_RACE = 1 << 30
+# The fields of a mark, which is all that steering knows of one token in one sequence.
+IN_PROMPT = 1
+ENDS_ROW = 2
+BIAS_SHIFT, BIAS_SLOTS = 2, 1 << 11  # its place among the sequence's biases; place 0 holds 0.0
+COUNT_SHIFT = 13  # the times that it has been generated
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +109,7 @@ class Draws:
 
     temperatures: Tensor  # [R] float32; 0 is greedy
     top_ps: Tensor  # [R] float32; 1 is off
+    min_ps: Tensor  # [R] float32; 0 is off
     top_ks: Tensor  # [R] int32; 0 is off
     seeds_low: Tensor  # [R] int32, half of a 64-bit seed
     seeds_high: Tensor  # [R] int32
@@ -117,3 +123,14 @@ class Drafts:
     tokens: Tensor  # [R] int32
     slots: Tensor  # [R] int32, the row of `logits` that it was drawn from; 0 if there is no draft
     logits: Tensor  # [slots, V]
+
+
+@dataclass(frozen=True, slots=True)
+class SteeringTables:
+    """What changes the logits of the sequences in S seats."""
+
+    marks: Tensor  # [S, V] int32
+    biases: Tensor  # [S, BIAS_SLOTS] float32
+    penalties: Tensor  # [S, 3] float32: repetition, presence and frequency
+    earliest_ends: Tensor  # [S] int32, the first position that may hold a token that ends the row
+    allowed: Tensor  # [S, ceil(V / 32)] int32, a bit for each token, the lowest first

@@ -14,6 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from .checkpoint import Checkpoint
 from .errors import TemplateError
 
+END_MARK = "SPARSEGEN_END_OF_MESSAGE"
+
 
 class ChatTemplate:
     """Compiled on first use, so that plain prompts never depend on it."""
@@ -28,15 +30,27 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any], continues: bool
+    ) -> str:
+        """The text up to the assistant's turn, or with `continues` to the last message's end."""
         if self._template is None:
             raise TemplateError("the model has no chat template; give it a plain prompt")
+        if continues:
+            *earlier, last = messages
+            messages = [*earlier, last | {"content": f"{last.get('content') or ''}{END_MARK} "}]
+        usual = {"tools": None, "documents": None, "add_generation_prompt": not continues}
         try:
-            return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            text = self._template.render(usual | variables | {"messages": messages})
+        except Exception as error:  # a template is a program, and the row is its input
             raise TemplateError(f"the chat template refused the messages: {error}") from None
+        if not continues:
+            return text
+        before, mark, after = text.rpartition(END_MARK)
+        if not mark:
+            raise TemplateError("the chat template drops the last message, so it cannot go on")
+        # A template that trimmed the mark's space would have trimmed the message's too.
+        return before if after.startswith(" ") else before.rstrip()
 
     def _source(self) -> str | None:
         if path := self._checkpoint.find("chat_template.jinja"):
@@ -65,7 +79,7 @@ class ChatTemplate:
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and changes no output."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)

@@ -1,10 +1,22 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub. Only data is ever read."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
 from .errors import CheckpointError
+
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+PROBES, PROBE_BYTES = 1024, 16 << 10
 
 
 class Checkpoint:
@@ -12,13 +24,16 @@ class Checkpoint:
         self.name = name
         self.revision = revision
         self._folder = Path(name).expanduser()
+        self._fetched: dict[str, Path | None] = {}
 
     def find(self, filename: str) -> Path | None:
         """The file on this machine, fetched if need be; None if the checkpoint has none."""
         if self._folder.is_dir():
             path = self._folder / filename
             return path if path.is_file() else None
-        return self._fetch(filename)
+        if filename not in self._fetched:
+            self._fetched[filename] = self._fetch(filename)
+        return self._fetched[filename]
 
     def require(self, filename: str) -> Path:
         if path := self.find(filename):
@@ -49,6 +64,18 @@ class Checkpoint:
             "it has neither model.safetensors nor an index of shards; pickled weights are never "
             "loaded, so save it again as safetensors"
         )
+
+    def fingerprint(self) -> str:
+        """Equal for copies of a checkpoint. A file of over 16 MiB is probed at even distances."""
+        digest = hashlib.sha256()
+        for path in [*filter(None, map(self.find, SMALL_FILES)), *self.weight_files()]:
+            size = path.stat().st_size
+            digest.update(size.to_bytes(8))
+            with path.open("rb") as file:
+                for start in range(0, size, max(PROBE_BYTES, size // PROBES)):
+                    file.seek(start)
+                    digest.update(file.read(PROBE_BYTES))
+        return digest.hexdigest()
 
     def _fetch(self, filename: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download  # slow, and a folder needs none of it

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..kernels.layout import Activation
+from .batch import Plane
 from .rope import Rope
 
 
@@ -32,3 +33,7 @@ class DecoderConfig:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def planes(self) -> list[Plane]:
+        return [Plane(name, self.kv_heads, self.head_dim) for name in ("k", "v")]

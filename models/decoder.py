@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.backend import Kernels
-from .batch import Batch, Plane
+from .batch import Batch
 from .config import DecoderConfig
 from .weights import LayerWeights, Weights
 
@@ -17,10 +17,6 @@ class Decoder:
         self.device: torch.device = weights.embedding.device
         self.dtype: torch.dtype = weights.embedding.dtype
         self._angles = config.rope.table(config.context, self.device) if config.rope else None
-
-    @property
-    def planes(self) -> list[Plane]:
-        return [Plane(name, self.config.kv_heads, self.config.head_dim) for name in ("k", "v")]
 
     @property
     def layer_bytes(self) -> int:

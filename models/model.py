@@ -7,52 +7,64 @@ import torch
 
 from ..kernels.backend import Kernels
 from .checkpoint import Checkpoint
+from .config import DecoderConfig
 from .decoder import Decoder
-from .families import parse_config
+from .families import Names, parse_config
 from .tokenizer import Tokenizer
 from .weights import assemble, random_tensors, stored_tensors
 
 
 @dataclass(frozen=True)
-class Model:
+class Outline:
+    """All of a model but its weights. That is enough to check and tokenise a job."""
+
     name: str
-    decoder: Decoder
-    tokenizer: Tokenizer | None  # a shape with random weights has none
+    checkpoint: Checkpoint | None  # a shape has none, and gets seeded random weights
+    config: DecoderConfig
+    names: Names
+    device: torch.device
+    dtype: torch.dtype
+    tokenizer: Tokenizer | None
     end_tokens: frozenset[int]
     generation_config: dict[str, Any]
 
     @property
     def vocabulary(self) -> int:
         """Ids that may be sampled: embeddings are often padded past the tokenizer's last."""
-        rows = self.decoder.config.vocabulary
+        rows = self.config.vocabulary
         return min(rows, self.tokenizer.size) if self.tokenizer else rows
 
-    @classmethod
-    def load(
-        cls, checkpoint: Checkpoint, device: torch.device, dtype: str, kernels: Kernels
-    ) -> Self:
+    @staticmethod
+    def read(checkpoint: Checkpoint, device: torch.device, dtype: str) -> "Outline":
         stored = checkpoint.read_json("config.json", required=True)
-        config, names = parse_config(stored)
+        layout = *parse_config(stored), device, _choose_dtype(dtype, stored, device)
         tokenizer = Tokenizer(checkpoint)
         generation_config = checkpoint.read_json("generation_config.json")
-        source = stored_tensors(
-            checkpoint.weight_files(), names, device, _choose_dtype(dtype, stored, device)
-        )
-        decoder = Decoder(config, assemble(config, names, source, kernels), kernels)
-        end_tokens = _token_set(
+        ends = _token_set(
             stored.get("eos_token_id"), generation_config.get("eos_token_id"), tokenizer.end_token
         )
-        return cls(checkpoint.name, decoder, tokenizer, end_tokens, generation_config)
+        return Outline(checkpoint.name, checkpoint, *layout, tokenizer, ends, generation_config)
+
+    @staticmethod
+    def of_shape(name: str, stored: dict[str, Any], device: torch.device, dtype: str) -> "Outline":
+        """`stored` stands for a config.json."""
+        layout = *parse_config(stored), device, _choose_dtype(dtype, stored, device)
+        return Outline(name, None, *layout, None, frozenset(), {})
+
+
+@dataclass(frozen=True)
+class Model(Outline):
+    decoder: Decoder
 
     @classmethod
-    def random(
-        cls, name: str, stored: dict[str, Any], device: torch.device, dtype: str, kernels: Kernels
-    ) -> Self:
-        """The model that a config.json describes, with seeded random weights."""
-        config, names = parse_config(stored)
-        source = random_tensors(device, _choose_dtype(dtype, stored, device))
-        decoder = Decoder(config, assemble(config, names, source, kernels), kernels)
-        return cls(name, decoder, None, frozenset(), {})
+    def load(cls, outline: Outline, kernels: Kernels) -> Self:
+        config, names, placement = outline.config, outline.names, (outline.device, outline.dtype)
+        if outline.checkpoint:
+            source = stored_tensors(outline.checkpoint.weight_files(), names, *placement)
+        else:
+            source = random_tensors(*placement)
+        weights = assemble(config, names, source, kernels)
+        return cls(**vars(outline), decoder=Decoder(config, weights, kernels))
 
 
 def _choose_dtype(asked: str, config: dict[str, Any], device: torch.device) -> torch.dtype:

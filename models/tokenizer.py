@@ -1,7 +1,7 @@
 """Text to token ids and back, by the checkpoint's tokenizer.json."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import cache
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
@@ -24,22 +24,24 @@ class Tokenizer:
         # Some files were saved with these on, and would cut or pad prompts without a word.
         self._codec.no_truncation()
         self._codec.no_padding()
-        self._template = ChatTemplate(checkpoint)
+        self.template = ChatTemplate(checkpoint)
         self.size: int = max(self._codec.get_vocab().values()) + 1
-        self.end_token = self._codec.token_to_id(self._template.special_tokens.get("eos_token", ""))
+        self.end_token = self._codec.token_to_id(self.template.special_tokens.get("eos_token", ""))
+        self.spell = cache(self._spell)
 
     def encode(self, text: str) -> list[int]:
-        return self._codec.encode(text).ids
+        return self.encode_all([text], add_special_tokens=True)[0]
 
-    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        """The template writes any start token itself."""
-        return self._encode_bare(self._template.render(messages))
+    def encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        """On all cores, and without holding the interpreter's lock."""
+        encodings = self._codec.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
 
     def encode_continuation(self, prompt: list[int], text: str) -> list[int]:
         """The tokens that add `text` to `prompt`; alone, it may get a leading space."""
         context = self._codec.decode(self._context(prompt))
-        before, whole = self._encode_bare(context), self._encode_bare(context + text)
-        return whole[len(before) :] if whole[: len(before)] == before else self._encode_bare(text)
+        before, whole, alone = self.encode_all([context, context + text, text], False)
+        return whole[len(before) :] if whole[: len(before)] == before else alone
 
     def continuation(self, prompt: list[int], tokens: list[int]) -> str:
         """The text that `tokens` add to `prompt`, without special tokens."""
@@ -52,8 +54,14 @@ class Tokenizer:
         stream = DecodeStream(self._context(prompt), skip_special_tokens=True)
         return lambda token: stream.step(self._codec, token) or ""
 
-    def _encode_bare(self, text: str) -> list[int]:
-        return self._codec.encode(text, add_special_tokens=False).ids
+    def to_json(self) -> str:
+        return self._codec.to_str()
+
+    def _spell(self, token: int) -> str:
+        """One token's text, special or not, with any leading space."""
+        [anchor] = self.encode_all(["a"], add_special_tokens=False)
+        before, whole = (self._codec.decode(ids, False) for ids in (anchor, [*anchor, token]))
+        return whole.removeprefix(before)
 
     def _context(self, prompt: list[int]) -> list[int]:
         context = prompt[-CONTEXT_TOKENS:]

@@ -5,6 +5,8 @@ import os
 import platform
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 from ..kernels.backend import Kernels
 from ..models.checkpoint import Checkpoint
 from ..models.errors import CheckpointError
-from ..models.model import Model
+from ..models.model import Model, Outline
 from .errors import SetupError
 from .settings import Placement
 
@@ -46,19 +48,48 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def load_model(name: str, placement: Placement, shape: dict[str, Any] | None = None) -> Model:
-    """With `shape`, which stands for a config.json, the weights are random."""
-    device = choose_device(placement.device)
-    kernels = choose_kernels(placement.backend, device)
-    release_memory()
+@contextmanager
+def checkpoint_failures(name: str) -> Iterator[None]:
     try:
-        if shape is not None:
-            return Model.random(name, shape, device, placement.dtype, kernels)
-        return Model.load(Checkpoint(name, placement.revision), device, placement.dtype, kernels)
+        yield
     except CheckpointError as error:
         raise SetupError(f"cannot load {name}: {error}") from None
     except torch.OutOfMemoryError:
-        raise SetupError(f"the weights of {name} do not fit in {device}'s free memory") from None
+        raise SetupError(f"the weights of {name} do not fit in the GPU's free memory") from None
+
+
+@contextmanager
+def device_failures() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SetupError(
+            "the GPU ran out of memory; lower --gpu-memory-utilization or --max-num-batched-tokens"
+        ) from None
+    except RuntimeError as error:
+        if "CUDA" not in str(error):  # Triton and cuBLAS have no error type of their own
+            raise
+        raise SetupError(f"the GPU failed: {str(error).splitlines()[0]}") from error
+
+
+def read_outline(name: str, placement: Placement, shape: dict[str, Any] | None = None) -> Outline:
+    """With `shape`, which stands for a config.json, the weights will be random."""
+    device = choose_device(placement.device)
+    with checkpoint_failures(name):
+        if shape is not None:
+            return Outline.of_shape(name, shape, device, placement.dtype)
+        return Outline.read(Checkpoint(name, placement.revision), device, placement.dtype)
+
+
+def load_weights(outline: Outline, placement: Placement) -> Model:
+    kernels = choose_kernels(placement.backend, outline.device)
+    release_memory()
+    with device_failures(), checkpoint_failures(outline.name):
+        return Model.load(outline, kernels)
+
+
+def load_model(name: str, placement: Placement, shape: dict[str, Any] | None = None) -> Model:
+    return load_weights(read_outline(name, placement, shape), placement)
 
 
 def describe(device: torch.device) -> str:

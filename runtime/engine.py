@@ -7,21 +7,20 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
-import torch
 
 from ..models.model import Model
-from .devices import describe, load_model, peak_memory
-from .errors import SetupError, log
+from .devices import describe, device_failures, load_model, peak_memory
+from .errors import SetupError
 from .execution.cache import Cache, count_pages, token_bytes
 from .execution.runner import Runner
+from .generating.intake import Intake
 from .job import Job
-from .jobs.generation import Generation
 from .jobs.rows import Request, Result
 from .modes import build_mode
 from .planning.pages import PagePool
 from .planning.scheduler import Limits, Scheduler
 from .planning.tally import Tally
-from .settings import Options, Sparsity
+from .settings import Options
 from .stats import Stats
 
 DEFAULT_LIMITS = {
@@ -31,6 +30,7 @@ DEFAULT_LIMITS = {
 # With smaller layers, a step's extra attention kernel costs more than sharing the weights saves.
 RIDING_LAYER_BYTES = 256 << 20
 PAGE_SIZES = {"cuda": 64, "cpu": 16}
+WARM_UP_ROWS, WARM_UP_PROMPT = 32, 32  # fewer rows start sooner without it
 
 
 class Engine:
@@ -39,14 +39,10 @@ class Engine:
     def __init__(self, model: Model, options: Options, load_s: float = 0.0) -> None:
         began = time.perf_counter()
         decoder, capacity = model.decoder, options.capacity
-        context, usual = decoder.config.context, DEFAULT_LIMITS[decoder.device.type]
+        usual = DEFAULT_LIMITS[decoder.device.type]
         self.model, self._options = model, options
-        self._sampling = options.sampling_over(model.generation_config)
-        self.max_len = capacity.max_model_len or context
-        if self.max_len > context:
-            raise SetupError(
-                f"--max-model-len is {self.max_len:,}, but the model holds {context:,} tokens"
-            )
+        self.intake = Intake(model, options)
+        self.max_len = self.intake.max_len
         self._limits = limits = Limits(
             capacity.max_num_seqs or usual.seats,
             capacity.max_num_batched_tokens or usual.step_tokens,
@@ -56,8 +52,10 @@ class Engine:
         drafts = self._policy.most_drafts
 
         summaries, dtype = selector.planes if selector else [], decoder.dtype
-        self._summary_share = token_bytes(summaries, dtype) / token_bytes(decoder.planes, dtype)
-        planes = decoder.planes + summaries
+        self._summary_share = token_bytes(summaries, dtype) / token_bytes(
+            model.config.planes, dtype
+        )
+        planes = model.config.planes + summaries
         page_size = max(PAGE_SIZES[decoder.device.type], selector.stretch if selector else 1)
         pages = count_pages(decoder, planes, page_size, capacity, limits, self.max_len, drafts)
         self.pool = PagePool(pages, page_size, capacity.prefix_caching)
@@ -76,9 +74,7 @@ class Engine:
     def load(cls, model: str | Path, *, preset: str | Path = "sparse", **settings: Any) -> Self:
         """Load a hub name or a folder. Settings are `gen run`'s flags, with underscores."""
         began = time.perf_counter()
-        options = Options.resolve(preset, settings)
-        if options.mode == "dense" and (idle := settings.keys() & Sparsity.__struct_fields__):
-            log.warning("dense mode has no use for %s", ", ".join(sorted(idle)))
+        options = Options.for_job(preset, settings)
         loaded = load_model(str(model), options.placement)
         return cls(loaded, options, time.perf_counter() - began)
 
@@ -88,19 +84,15 @@ class Engine:
             raise SetupError("the engine is still generating; finish or close that iterator first")
         self._is_busy = True
         job = self.start_job(requests)
-        try:
-            yield from job.run()
-        except torch.OutOfMemoryError:
-            raise SetupError(
-                "the GPU ran out of memory; lower --gpu-memory-utilization or "
-                "--max-num-batched-tokens"
-            ) from None
-        finally:
-            if job.is_unfinished:
-                # It holds pages, and may have published some that no step went on to write.
-                self.pool.clear()
-            self.runner.stream.mark()()
-            self._is_busy = False
+        with device_failures():
+            try:
+                yield from job.run()
+            finally:
+                self._is_busy = False
+                if job.is_unfinished:
+                    # It holds pages, and may have published some that no step went on to write.
+                    self.pool.clear()
+                self.runner.stream.mark()()
 
     @property
     def stats(self) -> Stats:
@@ -124,24 +116,41 @@ class Engine:
     def start_job(self, requests: Iterable[Request]) -> Job:
         """Internal: `generate` without its guards, for benchmarks that steer the scheduler."""
         scheduler = self.new_scheduler()
-        return Job(requests, self.start_row, scheduler, self.runner, self._stats)
+        return Job(requests, self.intake, scheduler, self.runner, self._stats)
 
     def new_scheduler(self) -> Scheduler:
         """Internal. The stats begin again with it."""
         self._reset_stats()
         return Scheduler(copy.copy(self._policy), self.pool, self._limits, self._tally)
 
-    def start_row(self, request: Request, line: int) -> Generation:
-        """Internal. Raises RowError for a request that cannot be served."""
-        model, sampling = self.model, self._sampling
-        return Generation(request, line, model, sampling, self.max_len, self.pool.tokens)
+    def warm_up(self, rows: int) -> None:
+        """Internal. As part of loading, capture the graphs that so many rows will decode with.
+
+        A job's batch drains through every smaller size, so it would capture them all anyway.
+        """
+        began, rows = time.perf_counter(), min(rows, self._limits.seats)
+        if not self.runner.pads or rows < WARM_UP_ROWS:
+            return
+        neutral = {"n": 1, "min_tokens": 0, "stop": [], "response_format": {}, "ignore_eos": True}
+        requests = (
+            Request(
+                prompt_token_ids=[row % self.model.vocabulary] * WARM_UP_PROMPT,
+                max_tokens=2 + row // 8,  # no two sizes of graph are closer
+                **neutral,
+            )
+            for row in range(rows)
+        )
+        list(self.generate(requests))
+        self.pool.clear()
+        self._load_s += time.perf_counter() - began
+        self._reset_stats()
 
     def _reset_stats(self) -> None:
         decoder, options = self.model.decoder, self._options
         settings = {
             "preset": options.name,
             "dtype": str(decoder.dtype).removeprefix("torch."),
-            **msgspec.structs.asdict(self._sampling),
+            **msgspec.structs.asdict(self.intake.sampling),
             **(msgspec.structs.asdict(options.sparsity) if options.mode != "dense" else {}),
             "max_model_len": self.max_len,
             "max_num_seqs": self._limits.seats,

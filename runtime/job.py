@@ -1,12 +1,14 @@
 """One stream of requests through the engine: the loop that joins scheduler and runner."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from .errors import RowError
-from .execution.runner import Runner, Sampled
-from .jobs.generation import Generation, failed
-from .jobs.rows import Request, Result
+from .execution.runner import Flight, Runner
+from .generating.continuation import Continuation
+from .generating.generation import Generation
+from .generating.intake import Intake
+from .jobs.rows import Request, Result, failed
 from .planning.scheduler import LOOK_AHEAD, Scheduler, Step
 from .planning.sequence import Sequence
 from .stats import Stats
@@ -18,22 +20,22 @@ class Job:
     def __init__(
         self,
         requests: Iterable[Request],
-        start: Callable[[Request, int], Generation],
+        intake: Intake,
         scheduler: Scheduler,
         runner: Runner,
         stats: Stats,
     ) -> None:
         self.scheduler = scheduler
-        self._requests = enumerate(requests, 1)
-        self._start = start
+        self._rows = intake.stream(requests, scheduler.pool.tokens)
+        self._intake = intake
         self._runner = runner
         self._stats = stats
-        self._generations: dict[Sequence, Generation] = {}
+        self._live: dict[Sequence, tuple[Generation, Continuation]] = {}
         self._last_finish = 0.0  # of a step
 
     @property
     def is_unfinished(self) -> bool:
-        return bool(self._generations)
+        return bool(self._live)
 
     def run(self) -> Iterator[Result]:
         """Yield results until no step can be planned. Step n + 1 is launched before n is read."""
@@ -47,6 +49,8 @@ class Job:
             launched = (step, self._runner.launch(step.plan)) if step.plan.spans else None
             stats.steps += launched is not None
             results = self._collect(*in_flight) if in_flight else []
+            if launched and launched[1].awaits_masks:
+                self._guide(*launched)
             stats.elapsed_s = time.perf_counter() - began
             stats.graph_steps = self._runner.stream.replays - replays
             yield from map(self._counted, results)
@@ -58,40 +62,59 @@ class Job:
         """Top up the queue; yields the rows that need no step."""
         scheduler = self.scheduler
         while scheduler.waiting < LOOK_AHEAD and scheduler.waiting_tokens < LOOK_AHEAD_TOKENS:
-            place, request = next(self._requests, (0, None))
-            if request is None:
+            row = next(self._rows, None)
+            if row is None:
                 scheduler.expects_more = False
                 return
-            line = request.line or place
-            try:
-                generation = self._start(request, line)
-            except RowError as error:
-                yield failed(request, line, error)
-                continue
-            sequence = generation.sequence
-            if sequence.limit == sequence.prompt:
-                yield generation.result()
-                continue
-            self._generations[sequence] = generation
-            scheduler.add(sequence)
+            if isinstance(row, Result):
+                yield row
+            elif not row.unfinished:
+                yield row.result()
+            else:
+                for continuation in row.unfinished:
+                    self._live[continuation.sequence] = row, continuation
+                    scheduler.add(continuation.sequence)
+                is_steered = row.unfinished[0].sequence.steering is not None
+                self._stats.dense_rows += is_steered and scheduler.policy.most_drafts > 0
 
-    def _collect(self, step: Step, collect: Callable[[], Sampled]) -> list[Result]:
-        results, stats, sampled = [], self._stats, collect()
+    def _guide(self, step: Step, flight: Flight) -> None:
+        live = ((span.seat, self._live.get(sequence)) for sequence, span in step.samplers)
+        guides = {seat: row[1].guide for seat, row in live if row and row[1].guide}
+        self._runner.guide(flight, list(guides), self._intake.grammars.masks([*guides.values()]))
+
+    def _collect(self, step: Step, flight: Flight) -> list[Result]:
+        results, stats, sampled = [], self._stats, self._runner.collect(flight)
         tokens_before = stats.output_tokens
-        for sequence, token in self.scheduler.receive(step, sampled.tokens):
-            generation = self._generations.get(sequence)
-            if generation is None:
+        for sequence, report in zip(step.scorers, sampled.prompt_reports, strict=True):
+            if (live := self._live.get(sequence)) and (scores := live[0].prompt_logprobs):
+                scores.add(report)
+        for sequence, row in self.scheduler.receive(step, sampled.tokens):
+            if sequence not in self._live:
                 continue  # it stopped at an earlier token, after this step had been launched
-            stats.output_tokens += 1
-            if result := generation.take(token):
-                self.scheduler.end(sequence)
-                del self._generations[sequence]
-                results.append(result)
+            generation, continuation = self._live[sequence]
+            try:
+                if generation.generates:
+                    stats.output_tokens += 1
+                    if continuation.logprobs:
+                        continuation.logprobs.add(sampled.reports[row])
+                    if not continuation.take(sampled.tokens[row]):
+                        continue
+                if result := generation.finish(continuation):
+                    results.append(result)
+                self._end([continuation])
+            except RowError as error:
+                results.append(failed(generation.request, error))
+                self._end(generation.unfinished)
         if not step.prefills:
             stats.decode_s += sampled.finished_at - self._last_finish
             stats.decode_tokens += stats.output_tokens - tokens_before
         self._last_finish = sampled.finished_at
         return results
+
+    def _end(self, continuations: list[Continuation]) -> None:
+        for continuation in continuations:
+            self.scheduler.end(continuation.sequence)
+            del self._live[continuation.sequence]
 
     def _counted(self, result: Result) -> Result:
         self._stats.count(result)

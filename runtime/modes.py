@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ..kernels.backend import Kernels
+from ..models.config import DecoderConfig
 from ..models.decoder import Decoder
 from .errors import SetupError
 from .execution.cache import token_bytes
@@ -30,15 +32,25 @@ PACES = {
 }
 
 
+def build_selector(
+    options: Options, config: DecoderConfig, kernels: Kernels, max_len: int
+) -> Selector | None:
+    """None if every step will be dense."""
+    sparsity = options.sparsity
+    # Sliding-window layers keep their own window, so a model of nothing else has none to thin.
+    can_thin = not all(config.windows) and max_len > sparsity.sparse_from
+    if options.mode == "dense" or not can_thin:
+        return None
+    return SELECTORS[sparsity.selector](config, sparsity, kernels)
+
+
 def build_mode(
     options: Options, decoder: Decoder, max_len: int, step_tokens: int
 ) -> tuple[Policy, Selector | None]:
     sparsity = options.sparsity
-    # Sliding-window layers keep their own window, so a model of nothing else has none to thin.
-    can_thin = not all(decoder.config.windows) and max_len > sparsity.sparse_from
-    if options.mode == "dense" or not can_thin:
+    selector = build_selector(options, decoder.config, decoder.kernels, max_len)
+    if selector is None:
         return Dense(), None
-    selector = SELECTORS[sparsity.selector](decoder.config, sparsity, decoder.kernels)
     if options.mode == "sparse":
         return Rectified(sparsity), selector
     if sparsity.draft_tokens >= step_tokens:
@@ -55,7 +67,7 @@ def _step_costs(decoder: Decoder, selector: Selector) -> StepCosts:
     return StepCosts(
         weights=decoder.weight_bytes + config.layers * pace.layer_bytes,
         selection=thinned * pace.selection_bytes,
-        cached_token=thinned * token_bytes(decoder.planes, dtype),
+        cached_token=thinned * token_bytes(config.planes, dtype),
         scored_token=thinned * token_bytes(selector.planes, dtype) * pace.scoring,
         free_tokens=pace.free_tokens,
         free_queries=max(1, pace.free_queries * config.kv_heads / config.heads),

@@ -13,7 +13,11 @@ T = TypeVar("T")
 Positive = Annotated[int, Meta(ge=1, lt=2**31)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Share = Annotated[float, Meta(gt=0, le=1)]
-StopString = Annotated[str, Meta(min_length=1)]
+StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-1e9, le=1e9)]
+MOST_RIVALS = 20  # the likeliest tokens that are reported beside a logprob
+Rivals = Annotated[int, Meta(ge=0, le=MOST_RIVALS)]
 Mode = Literal["dense", "sparse", "lossless"]
 
 
@@ -34,14 +38,27 @@ class Sampling(Settings, frozen=True):
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
     top_p: Share = 1.0
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 and -1 are off
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: int = 0
-    stop: StopString | tuple[StopString, ...] = ()
-    stop_token_ids: tuple[Count, ...] = ()
+    n: Annotated[int, Meta(ge=1, le=1024)] = 1
+    min_tokens: Count = 0
+    stop: StopString | Annotated[list[StopString], Meta(max_length=256)] = []
+    stop_token_ids: Annotated[list[Count], Meta(max_length=4096)] = []
     ignore_eos: bool = False
+    repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[Count, Bias], Meta(max_length=2000)] = {}
+    logprobs: Rivals | None = None
+    prompt_logprobs: Rivals | None = None
+    response_format: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 is off; -1: what fits
 
     @property
-    def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else self.stop
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
 class Sparsity(Settings, frozen=True):
@@ -131,16 +148,22 @@ class Options(Struct, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             raise SetupError(f"bad setting {explain(error)}") from None
 
+    @classmethod
+    def for_job(cls, preset: str | Path, flags: dict[str, Any]) -> Self:
+        """As `resolve`, for flags that are meant for this preset alone."""
+        options = cls.resolve(preset, flags)
+        if options.mode == "dense" and (idle := flags.keys() & Sparsity.__struct_fields__):
+            log.warning("dense mode has no use for %s", ", ".join(sorted(idle)))
+        return options
+
     def sampling_over(self, generation_config: dict[str, Any]) -> Sampling:
         """The job's sampling: these options, else the checkpoint's, else greedy."""
         suggested = {"max_tokens": generation_config.get("max_new_tokens")}
+        suggested["repetition_penalty"] = generation_config.get("repetition_penalty")
         if generation_config.get("do_sample") is not False:
-            suggested |= {name: generation_config.get(name) for name in ("top_p", "top_k")}
+            suggested |= {name: generation_config.get(name) for name in ("top_p", "top_k", "min_p")}
             usual = 1.0 if generation_config.get("do_sample") else None
             suggested["temperature"] = generation_config.get("temperature", usual)
-        for name, off in (("repetition_penalty", 1), ("min_p", 0)):
-            if generation_config.get(name) not in (None, off):
-                log.warning("generation_config.json sets %s, which is not applied", name)
         try:
             return Sampling().updated(suggested | self.sampling)
         except msgspec.ValidationError as error:

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from .jobs.rows import Result
+from .jobs.rows import Result, is_truncated
 
 
 class Stats(Struct, kw_only=True):
@@ -17,6 +17,7 @@ class Stats(Struct, kw_only=True):
     rows: int = 0
     failed_rows: int = 0
     truncated_rows: int = 0  # ended with `length`
+    resumed_rows: int = 0  # finished by an earlier run, and counted in rows and tokens alone
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     output_tokens: int = 0
@@ -32,13 +33,17 @@ class Stats(Struct, kw_only=True):
     draft_rounds: int = 0
     acceptance: float | None = None  # of a draft, given that those before it were accepted
     tokens_per_round: float | None = None
+    dense_rows: int = 0  # in lossless mode, those whose options rule drafts out
     preemptions: int = 0
     steps: int = 0
     graph_steps: int = 0  # replayed from a CUDA graph
     peak_memory_bytes: int = 0
+    # By these, `gen run` knows a job that it has finished.
+    job: dict[str, Any] | None = None
+    results_sha256: str | None = None
 
     def count(self, result: Result) -> None:
         self.rows += 1
         self.failed_rows += result.error is not None
-        self.truncated_rows += result.finish_reason == "length"
+        self.truncated_rows += is_truncated(result)
         self.prompt_tokens += result.prompt_tokens

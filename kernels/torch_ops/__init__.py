@@ -13,6 +13,7 @@ from .layers import (
     rotate_and_cache,
 )
 from .sampling import sample, verify
+from .steering import steer
 
 __all__ = [
     "activate",
@@ -31,6 +32,7 @@ __all__ = [
     "score_codes",
     "short_pass",
     "sparse_decode",
+    "steer",
     "summarize_blocks",
     "top_blocks",
     "verify",

@@ -1,6 +1,7 @@
 """The Triton sampler's races, with the same random numbers: a seed means one thing everywhere."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,26 +14,33 @@ Floats = NDArray[np.float32]
 Words = NDArray[np.integer]  # uint32, whose products wrap
 
 
+class Shaping(NamedTuple):
+    temperature: float
+    top_p: float
+    min_p: float
+    top_k: int
+
+
 def sample(logits: Tensor, draws: Draws) -> Tensor:
     rows = logits.float().cpu().numpy()
     tokens = rows.argmax(1).astype(np.int32)  # NaN counts as the highest
     is_finite = np.isfinite(rows[np.arange(len(rows)), tokens])
     tokens[~is_finite] = NO_TOKEN
-    for row, (temperature, top_p, top_k, stream) in enumerate(_settings(draws)):
-        if temperature > 0 and is_finite[row]:
-            tokens[row] = _draw(rows[row], temperature, top_p, top_k, stream)
+    for row, (shaping, stream) in enumerate(_settings(draws)):
+        if shaping.temperature > 0 and is_finite[row]:
+            tokens[row] = _draw(rows[row], shaping, stream)
     return torch.from_numpy(tokens).to(logits.device)
 
 
 def verify(logits: Tensor, draws: Draws, drafts: Drafts, tokens: Tensor) -> None:
     checks = zip(drafts.tokens.tolist(), drafts.slots.tolist(), _settings(draws), strict=True)
-    for row, (draft, slot, (temperature, top_p, top_k, stream)) in enumerate(checks):
-        if slot == 0 or temperature == 0 or tokens[row] == NO_TOKEN:
+    for row, (draft, slot, (shaping, stream)) in enumerate(checks):
+        if slot == 0 or shaping.temperature == 0 or tokens[row] == NO_TOKEN:
             continue
         pair = torch.stack([logits[row], drafts.logits[slot]]).float().cpu().numpy()
         if not np.isfinite(pair[1].max()):
             continue
-        p, q = (_probabilities(side, temperature, top_p, top_k) for side in pair)
+        p, q = (_probabilities(side, shaping) for side in pair)
         odds = np.array([p[draft], max(q[draft] - p[draft], 0)], np.float32)
         is_kept = _race(odds, stream, CHECKING_RACE) == 0 and p[draft] > 0
         residual = _residual(p, q)
@@ -40,27 +48,30 @@ def verify(logits: Tensor, draws: Draws, drafts: Drafts, tokens: Tensor) -> None
         tokens[row] = draft if is_kept else _pick(residual, stream, CHECKING_RACE + 1)
 
 
-def _settings(draws: Draws) -> Iterator[tuple[float, float, int, Words]]:
+def _settings(draws: Draws) -> Iterator[tuple[Shaping, Words]]:
     words = torch.stack([draws.seeds_low, draws.seeds_high, draws.positions], 1)
     streams = words.cpu().numpy().view(np.uint32)[:, :, None]
-    columns = (draws.temperatures, draws.top_ps, draws.top_ks)
-    return zip(*(column.tolist() for column in columns), streams, strict=True)
+    columns = (draws.temperatures, draws.top_ps, draws.min_ps, draws.top_ks)
+    return zip(map(Shaping, *(column.tolist() for column in columns)), streams, strict=True)
 
 
 def _padded(logits: Floats) -> Floats:
     return np.pad(logits, (0, -len(logits) % SAMPLING_COLUMNS), constant_values=-np.inf)
 
 
-def _masses(logits: Floats, temperature: float, top_k: int) -> Floats:
+def _masses(logits: Floats, shaping: Shaping) -> Floats:
+    temperature, _, min_p, top_k = shaping
     with np.errstate(over="ignore"):
         masses = np.exp((logits - logits.max()) / np.float32(max(temperature, 1e-30)))
+    if min_p > 0:
+        masses *= masses >= min_p
     if 0 < top_k < len(logits):
         masses *= logits >= np.partition(logits, -top_k)[-top_k]
     return masses
 
 
-def _probabilities(logits: Floats, temperature: float, top_p: float, top_k: int) -> Floats:
-    masses = _masses(_padded(logits), temperature, top_k)
+def _probabilities(logits: Floats, shaping: Shaping) -> Floats:
+    masses, top_p = _masses(_padded(logits), shaping), shaping.top_p
     if top_p < 1:
         ordered = np.sort(masses)[::-1]
         running = ordered.cumsum(dtype=np.float64)
@@ -78,9 +89,9 @@ def _pick(masses: Floats, stream: Words, race: int) -> int:
     return column + _race(folded[:, column], stream, race + 1) * SAMPLING_COLUMNS
 
 
-def _draw(logits: Floats, temperature: float, top_p: float, top_k: int, stream: Words) -> int:
+def _draw(logits: Floats, shaping: Shaping, stream: Words) -> int:
     logits = _padded(logits)
-    masses = _masses(logits, temperature, top_k)
+    masses, top_p = _masses(logits, shaping), shaping.top_p
     nucleus, race = top_p * masses.sum(), 0
     while True:
         token = _pick(masses, stream, race)

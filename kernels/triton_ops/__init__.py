@@ -8,6 +8,7 @@ from .linear import activated_linear, linear, linear_in_parts, prepare_linear
 from .pointwise import activate, add_norm
 from .rope import rotate_and_cache
 from .sampling import sample
+from .steering import steer
 from .verification import verify
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "score_codes",
     "short_pass",
     "sparse_decode",
+    "steer",
     "summarize_blocks",
     "top_blocks",
     "verify",

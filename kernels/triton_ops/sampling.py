@@ -1,4 +1,4 @@
-"""Greedy, temperature, top-k and top-p sampling, with no sort.
+"""Greedy, temperature, min-p, top-k and top-p sampling, with no sort.
 
 A row of logits is folded into columns. A pass over it sums each column's probability mass with no
 traffic between threads; one exponential race then picks a column, and another a token in it. Races
@@ -22,14 +22,14 @@ INFINITY = tl.constexpr(float("inf"))
 def sample(logits: Tensor, draws: Draws) -> Tensor:
     """Pick a token [R] int32 from each row of logits [R, V]; NO_TOKEN if it has NaN or +inf.
 
-    Top-p applies to what top-k leaves. Tokens that tie with the last one kept are kept too.
+    Top-p applies to what min-p and top-k leave. Ties with the last token kept are kept too.
     """
     rows, vocabulary = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int32)
     launch(
         _sample, (rows,), card_of(logits.device),
-        logits, logits.stride(0), tokens, draws.temperatures, draws.top_ps, draws.top_ks,
-        draws.seeds_low, draws.seeds_high, draws.positions,
+        logits, logits.stride(0), tokens, draws.temperatures, draws.top_ps, draws.min_ps,
+        draws.top_ks, draws.seeds_low, draws.seeds_high, draws.positions,
         VOCABULARY=vocabulary, HEIGHT=power_of_two(ceil_div(vocabulary, SAMPLING_COLUMNS)),
         FAILED=NO_TOKEN, num_warps=16,
     )  # fmt: skip
@@ -145,14 +145,23 @@ def find_floor(
 
 
 @triton.jit
-def top_k_floor(
-    logits: tl.tensor, k: tl.tensor, peak: tl.tensor, VOCABULARY: tl.constexpr
+def first_floor(
+    logits: tl.tensor,
+    min_p: tl.tensor,
+    k: tl.tensor,
+    peak: tl.tensor,
+    scale: tl.tensor,
+    VOCABULARY: tl.constexpr,
 ) -> tl.tensor:
-    """The highest logit that top-k drops."""
+    """Min-p and top-k keep the logits above this."""
     floor = tl.full([], -INFINITY, tl.float32)
     if (k > 0) & (k < VOCABULARY):
         every = tl.full([], VOCABULARY, tl.float32)
         floor, _ = find_floor(logits, k, every, peak - 8.0, floor, peak, None, VOCABULARY)
+    if min_p > 0:
+        # At least a rounding step below the peak, or the peak itself would be dropped.
+        gap = tl.maximum(-tl.log2(min_p) / scale, tl.abs(peak) * 1.2e-7 + 1e-30)
+        floor = tl.maximum(floor, peak - gap)
     return floor
 
 
@@ -163,6 +172,7 @@ def _sample(
     tokens: tl.tensor,
     temperatures: tl.tensor,
     top_ps: tl.tensor,
+    min_ps: tl.tensor,
     top_ks: tl.tensor,
     seeds_low: tl.tensor,
     seeds_high: tl.tensor,
@@ -181,7 +191,8 @@ def _sample(
     elif temperature > 0:
         scale = mass_scale(temperature)
         stream = load_stream(seeds_low + row, seeds_high + row, positions + row)
-        floor = top_k_floor(logits, tl.load(top_ks + row), peak, VOCABULARY)
+        min_p, top_k = tl.load(min_ps + row), tl.load(top_ks + row)
+        floor = first_floor(logits, min_p, top_k, peak, scale, VOCABULARY)
         masses = column_masses(logits, floor, peak, scale, VOCABULARY)
         nucleus = top_p * tl.sum(masses, 0)
         number = tl.zeros([], tl.int32)

@@ -16,12 +16,12 @@ from .sampling import (
     column_masses,
     find_floor,
     find_peak,
+    first_floor,
     load_logits,
     load_stream,
     mass_scale,
     masses_of,
     race,
-    top_k_floor,
 )
 
 
@@ -35,7 +35,7 @@ def verify(logits: Tensor, draws: Draws, drafts: Drafts, tokens: Tensor) -> None
     launch(
         _verify, (rows,), card_of(logits.device),
         logits, logits.stride(0), drafts.logits, drafts.logits.stride(0), drafts.slots,
-        drafts.tokens, tokens, draws.temperatures, draws.top_ps, draws.top_ks,
+        drafts.tokens, tokens, draws.temperatures, draws.top_ps, draws.min_ps, draws.top_ks,
         draws.seeds_low, draws.seeds_high, draws.positions,
         VOCABULARY=vocabulary, HEIGHT=power_of_two(ceil_div(vocabulary, SAMPLING_COLUMNS)),
         RACE=CHECKING_RACE, num_warps=16,
@@ -47,12 +47,12 @@ def _distribution(
     logits: tl.tensor,
     peak: tl.tensor,
     scale: tl.tensor,
-    top_p: tl.tensor,
-    top_k: tl.tensor,
+    cuts: tl.tuple,
     VOCABULARY: tl.constexpr,
 ) -> tl.tuple:
     """What `_probabilities` needs. Unlike a draw, it needs the edge of the nucleus itself."""
-    floor = top_k_floor(logits, top_k, peak, VOCABULARY)
+    top_p, min_p, top_k = cuts
+    floor = first_floor(logits, min_p, top_k, peak, scale, VOCABULARY)
     total = tl.sum(column_masses(logits, floor, peak, scale, VOCABULARY), 0)
     if top_p < 1:
         guess = peak - 4.0 / scale
@@ -84,6 +84,7 @@ def _verify(
     tokens: tl.tensor,
     temperatures: tl.tensor,
     top_ps: tl.tensor,
+    min_ps: tl.tensor,
     top_ks: tl.tensor,
     seeds_low: tl.tensor,
     seeds_high: tl.tensor,
@@ -103,9 +104,10 @@ def _verify(
     if tl.abs(draft_peak) == INFINITY:  # nothing was drafted, so the plain draw stands
         return
     peak, _ = find_peak(logits, VOCABULARY)
-    scale, top_p, top_k = mass_scale(temperature), tl.load(top_ps + row), tl.load(top_ks + row)
-    p = _distribution(logits, peak, scale, top_p, top_k, VOCABULARY)
-    q = _distribution(draft_logits, draft_peak, scale, top_p, top_k, VOCABULARY)
+    scale = mass_scale(temperature)
+    cuts = tl.load(top_ps + row), tl.load(min_ps + row), tl.load(top_ks + row)
+    p = _distribution(logits, peak, scale, cuts, VOCABULARY)
+    q = _distribution(draft_logits, draft_peak, scale, cuts, VOCABULARY)
     stream = load_stream(seeds_low + row, seeds_high + row, positions + row)
     first = tl.full([], RACE, tl.int32)
 

@@ -42,5 +42,5 @@ def decode_floor_s(
 ) -> float:
     """Cache and weight bytes at the copy rate, for rows of (prompt tokens, decode steps)."""
     keys = sum(_keys_seen(decoder, n + more) - _keys_seen(decoder, n) for n, more in rows)
-    cache = keys * sum(plane.heads * plane.width for plane in decoder.planes)
+    cache = keys * sum(plane.heads * plane.width for plane in decoder.config.planes)
     return (cache * decoder.dtype.itemsize + decoder.weight_bytes * steps) / ceilings.bytes_per_s

@@ -157,7 +157,7 @@ def _layer(kernels: Kernels, device: torch.device, rows: int) -> Iterator[Case]:
 
     logits, seeds = normal(rows, VOCABULARY), problem.queries.seats
     temperatures, top_ps = (torch.full((rows,), value, device=device) for value in (0.6, 0.9))
-    draws = Draws(temperatures, top_ps, seeds * 0, seeds, seeds, seeds)
+    draws = Draws(temperatures, top_ps, top_ps * 0, seeds * 0, seeds, seeds, seeds)
     yield "top-p sampling", [partial(kernels.sample, logits, draws)], logits.nbytes, 0
     tokens = kernels.sample(logits, draws)
     drafts = Drafts(tokens.clone(), seeds + 1, normal(rows + 1, VOCABULARY))

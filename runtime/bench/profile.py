@@ -25,7 +25,7 @@ KINDS = {
         "_top",
         "top_blocks",
     ),
-    "sampling": ("sample", "verify"),
+    "sampling": ("steer", "sample", "verify"),
     "weights": ("_product", "linear", "gemm", "gemv", "nvjet", "cutlass", "splitK"),
 }
 SMALL, GAPS = "small operations", "host gaps"

@@ -63,7 +63,11 @@ def run_whole(engine: Engine, requests: list[Request], most_tokens: int | None =
         ]
     engine.pool.clear()
     results, seconds = _timed(engine.generate(requests))
-    rows = [(row.prompt_tokens, max(len(row.token_ids) - 1, 0)) for row in results]
+    rows = [
+        (row.prompt_tokens, max(len(sample.token_ids) - 1, 0))
+        for row in results
+        for sample in row.samples or [row]
+    ]
     return Run(rows, engine.stats.output_tokens, seconds)
 
 
@@ -80,7 +84,8 @@ def run_apart(
     check are steps too, so in lossless mode the rows stay together and gain fewer tokens.
     """
     engine.pool.clear()
-    job = engine.start_job(replace(row, max_tokens=steps + 2, ignore_eos=True) for row in requests)
+    held = (replace(row, max_tokens=steps + 2, ignore_eos=True, n=1) for row in requests)
+    job = engine.start_job(held)
     scheduler = job.scheduler
     if random_cache:
         scheduler.policy = _SkippedPrefill(scheduler.policy)
@@ -110,7 +115,7 @@ def run_apart(
 
 def _fill_cache(engine: Engine) -> None:
     with engine.runner.stream.active(), torch.inference_mode():
-        for declared in engine.model.decoder.planes:
+        for declared in engine.model.config.planes:
             plane = engine.runner.cache.planes[declared.name]
             plane[0].normal_()
             plane[1:] = plane[0].clone()

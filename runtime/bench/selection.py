@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..errors import SetupError
-from ..jobs.files import FileJob
 from ..jobs.reading import Reading
 from ..jobs.rows import Request, Result
+from ..jobs.source import read_all
 from ..settings import Options
 from .workloads import Workload, read_workload
 
@@ -67,9 +67,8 @@ class Choice:
     def requests(self) -> list[Request] | None:
         if self.source is None:
             return None
-        job = FileJob(self.source, None, reading=self.reading, limit=self.limit, overwrite=False)
         requests = []
-        for row in job.rows():
+        for row in read_all(self.source, self.reading, self.limit):
             if isinstance(row, Result):
                 raise SetupError(
                     f"line {row.line} cannot be timed: {row.error and row.error.message}"

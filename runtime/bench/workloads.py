@@ -24,7 +24,7 @@ class Workload(Settings, frozen=True):
     input_len: Length = 512
     output_len: Length = 128
     apart: bool = False  # prefill every row, then time `output_len` decode steps
-    sampling: dict[str, Any] = {}  # noqa: RUF012
+    sampling: dict[str, Any] = {}
     warm_up_len: Positive | None = None  # of outputs in the warm-up run; None: as long as they are
     repeats: Positive = 3
 

@@ -6,8 +6,10 @@ from msgspec.structs import replace
 
 from ..engine import Engine
 from ..errors import RowError
-from ..jobs.rows import Request
+from ..jobs.rows import Request, Result
 from .scoring import Answer
+
+TEXT_FIELDS = ("prompt", "messages", "chat_template_kwargs", "continue_final_message")
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,11 @@ class Case:
 
 def read_case(request: Request, engine: Engine, rule: str | None) -> Case:
     """Raises RowError for a request that cannot be compared."""
-    prompt = engine.start_row(request, request.line or 1).sequence.tokens
+    [row] = engine.intake.start([request], engine.pool.tokens)
+    if isinstance(row, Result):
+        assert row.error, "only a failure is a result at once"
+        raise RowError(row.error.code, row.error.message)
+    prompt = row.prompt
     text, tokenizer = request.meta.get("reference"), engine.model.tokenizer
     if not isinstance(text, str | None):
         raise RowError("invalid_request", "reference must be text")
@@ -31,7 +37,7 @@ def read_case(request: Request, engine: Engine, rule: str | None) -> Case:
     if max(reference, default=0) >= engine.model.vocabulary:
         raise RowError("invalid_token", "the reference has a token that the model lacks")
     return Case(
-        replace(request, prompt=None, messages=None, prompt_token_ids=prompt),
+        replace(request, prompt_token_ids=prompt, **dict.fromkeys(TEXT_FIELDS)),
         reference[: engine.max_len - len(prompt)],
         Answer.of(request.meta.get("answer"), rule),
     )

@@ -11,8 +11,6 @@ from ..errors import SetupError
 from ..planning.plan import Draw
 from ..planning.sequence import Sequence
 
-GREEDY = Draw(temperature=0.0, top_p=1.0, top_k=0, seed=0)
-
 
 class Script(NamedTuple):
     line: int
@@ -32,7 +30,7 @@ def forced_states(engine: Engine, scripts: list[Script]) -> Iterator[tuple[list[
     for script, first in zip(scripts, firsts, strict=False):
         if not script.fed:
             continue
-        sequence = Sequence(list(script.prompt), len(script.prompt) + len(script.fed), GREEDY)
+        sequence = Sequence(list(script.prompt), len(script.prompt) + len(script.fed), Draw())
         if sequence.limit - 1 > engine.pool.tokens:
             raise SetupError(
                 f"line {script.line} and its reference take {sequence.limit:,} tokens, but the "
@@ -45,7 +43,7 @@ def forced_states(engine: Engine, scripts: list[Script]) -> Iterator[tuple[list[
         step = scheduler.next_step()
         if not step.plan.spans:
             continue  # all it did was to preempt
-        runner.launch(step.plan)()
+        runner.collect(runner.launch(step.plan))
         tokens, rows, places = [], [], []
         for sequence, span in step.samplers:
             script, first = unfinished[sequence]
@@ -55,8 +53,8 @@ def forced_states(engine: Engine, scripts: list[Script]) -> Iterator[tuple[list[
                     rows.append(len(tokens))
                     places.append(first + index)
                 tokens.append(script.fed[index])
-        for sequence, token in scheduler.receive(step, tokens):
-            sequence.tokens.append(token)
+        for sequence, row in scheduler.receive(step, tokens):
+            sequence.tokens.append(tokens[row])
             if len(sequence.tokens) == sequence.limit:
                 scheduler.end(sequence)
                 del unfinished[sequence]

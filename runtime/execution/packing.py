@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..planning.plan import PENDING, Plan, Read, Span
+from ..planning.plan import PENDING, SCRATCH_SEAT, Plan, Read, Span
 
 Ints = NDArray[np.int32]
 Array = TypeVar("Array", Ints, Tensor)
@@ -22,6 +22,8 @@ Array = TypeVar("Array", Ints, Tensor)
 # unless its cache is split.
 SHORT_PASS_TOKENS = 128
 SHORT_PASS_PREFIX = 1024
+# What a seat asks of a step beyond a plain draw, as bits.
+STEERED, GUIDED, LOGPROBS, RIVALS = 1, 2, 4, 8
 ALIGNMENT = 4  # entries: Triton compiles again for a pointer that is off a 16-byte boundary
 
 
@@ -36,6 +38,9 @@ class Shape(NamedTuple):
     short: int  # few tokens over a long cache
     longest_short: int
     checks_drafts: bool = False
+    steers: bool = False
+    logprobs: bool = False
+    rivals: bool = False  # the likeliest tokens are reported too
 
     def rounded(self) -> "Shape":
         tokens = _round_up(self.tokens, 8 if self.tokens <= 16 else 16, per_octave=8)
@@ -44,7 +49,7 @@ class Shape(NamedTuple):
             rows = _round_up(max(self.logits, self.dense, self.sparse), 64, per_octave=4)
         else:
             rows = tokens
-        return Shape(
+        return self._replace(
             tokens=tokens,
             logits=self.logits and rows,
             dense=self.dense and rows,
@@ -52,7 +57,6 @@ class Shape(NamedTuple):
             extend=self.extend and (8 if self.extend <= 8 else _round_up(self.extend, 64, 1)),
             short=self.short and _round_up(self.short, 1, per_octave=4),
             longest_short=self.short and _round_up(self.longest_short, 8, per_octave=1),
-            checks_drafts=self.checks_drafts,
         )
 
 
@@ -67,8 +71,9 @@ def _sections(shape: Shape) -> tuple[dict[str, tuple[int, int, int, int]], int]:
     """Each section's start, lines, stride and width, and the size of them all."""
     sizes = {
         "tokens": (6, shape.tokens),  # id, source, position, slot, page table entry, page
-        # row, the slot that keeps a draft's logits, the slot to check against, then Draws
-        "logits": (9, shape.logits),
+        # row, the slot that keeps a draft's logits, the slot to check against, the seat to steer
+        # by, then Draws
+        "logits": (11, shape.logits),
         # first row, count, seat, cached length, kept blocks, last row
         **{group: (6, getattr(shape, group)) for group in ("dense", "sparse", "extend", "short")},
     }
@@ -99,19 +104,25 @@ class Seats:
         self.page_size = page_size
         self.most_drafts = most_drafts
         self.pages = np.zeros((seats + 1, width), np.int32)
-        self.draws = np.zeros((seats + 1, 5), np.int32)  # sampling settings as 32-bit words
+        self.draws = np.zeros((seats + 1, 7), np.int32)  # the seat to steer by, and the Draw
+        self.wishes = np.zeros(seats + 1, np.int32)
         self.sample_rows = np.zeros(seats + 1, np.int32)  # in the last step that sampled for it
 
     def update(self, plan: Plan) -> None:
-        for seat, draw in plan.admitted:
-            self.draws[seat] = np.frombuffer(struct.pack("=ffiQ", *draw), np.int32)
+        for seat, draw, steering, logprobs, *_ in plan.admitted:
+            words = struct.pack("=ifffiQ", seat if steering else SCRATCH_SEAT, *draw)
+            self.draws[seat] = np.frombuffer(words, np.int32)
+            self.wishes[seat] = LOGPROBS * (logprobs is not None) | RIVALS * bool(logprobs)
+            if steering:
+                self.wishes[seat] |= STEERED | GUIDED * steering.is_guided
         if plan.new_pages:
             seats, indices, pages = zip(*plan.new_pages, strict=True)
             self.pages[seats, indices] = pages
 
 
 class Packer:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, known: Seats) -> None:
+        self._known = known
         flat = np.fromiter(chain.from_iterable(plan.spans), np.int32)
         columns = flat.reshape(-1, len(Span._fields)).T
         seats, starts, lengths, reads, kept, samples, drafts = columns
@@ -129,22 +140,27 @@ class Packer:
             "extend": (~is_single & ~is_short).nonzero()[0],
             "short": is_short.nonzero()[0],
         }
+        wishes = int(np.bitwise_or.reduce(known.wishes[seats] * samples))
+        self.is_guided = bool(wishes & GUIDED)
         self.shape = Shape(
             tokens=len(plan.tokens),
             logits=int(self._logits.sum()),
             longest_short=int(lengths[is_short].max(initial=0)),
             checks_drafts=bool(self._checks.any()),
+            steers=bool(wishes & STEERED),
+            logprobs=bool(wishes & LOGPROBS),
+            rivals=bool(wishes & RIVALS),
             **{name: len(members) for name, members in self._groups.items()},
         )
 
-    def write(self, buffer: Ints, shape: Shape, known: Seats, sampled_at: int) -> None:
+    def write(self, buffer: Ints, shape: Shape, sampled_at: int) -> None:
         """Fill `buffer` for a shape at least as large as ours.
 
         A token's source is the place in the device's buffer that holds its id: its own, or else
         one among the last step's samples, which are kept there from `sampled_at` on.
         """
         buffer[: packed_size(shape)] = 0
-        sections = split_sections(buffer, shape)
+        known, sections = self._known, split_sections(buffer, shape)
         first_rows, lengths, seats, ends, _, last_rows = self._spans
 
         rows, owners = np.arange(len(self._tokens)), seats.repeat(lengths)

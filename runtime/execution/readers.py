@@ -23,7 +23,7 @@ class PagedReader:
     extend: Queries | None
     short: Queries | None
     kept: Tensor  # [len(sparse)] int32
-    extend_ends: Tensor  # [len(extend)] int32, each span's last row: no other has logits
+    extend_ends: Tensor | None  # [len(extend)] int32, each span's last row, if no other has logits
 
     def write(
         self, layer: int, qkv: Tensor, angles: Tensor | None, head_norms: tuple[Norm, Norm] | None
@@ -36,7 +36,7 @@ class PagedReader:
     ) -> Tensor:
         kernels, kv = self.kernels, self.cache.layers[layer]
         out = q.new_empty(*q.shape[:2], kv.v.shape[3])
-        if self.extend and is_last:
+        if self.extend and is_last and self.extend_ends is not None:
             kernels.decode(
                 q, kv, replace(self.extend, first_rows=self.extend_ends), out, scale, window
             )

@@ -1,31 +1,53 @@
 """Launches a plan without waiting for the device, and hands back its tokens later."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ...kernels.layout import Drafts, Draws, Queries
+from ...kernels.layout import Queries
 from ...models.batch import Batch
 from ...models.model import Model
 from ..planning.plan import Plan
 from ..planning.scheduler import Limits
 from .cache import Cache
+from .head import Head
 from .packing import Ints, Packer, Seats, Shape, packed_size, split_sections
 from .readers import PagedReader
 from .selectors import Selector
-from .streams import Immediate, Queued
+from .streams import Immediate, Queued, download, upload
 
 # A larger step keeps the device busy for longer than the host takes to launch it.
 GRAPH_TOKENS = 2048
+NO_REPORTS = torch.empty(0)
 
 
 class Sampled(NamedTuple):
     tokens: list[int]  # one for each row of logits
+    reports: NDArray[np.float32]  # on each of them, if any sequence asked for logprobs
+    prompt_reports: NDArray[np.float32]  # on each of the plan's `scored`
     finished_at: float  # by time.perf_counter
+
+
+@dataclass(slots=True)
+class Flight:
+    """A launched step. Its tensors are on the host, and are filled when the step ends."""
+
+    shape: Shape
+    is_replayable: bool
+    tokens: Tensor
+    reports: Tensor = NO_REPORTS
+    prompt_reports: Tensor = NO_REPORTS
+    wait: Callable[[], float] | None = None
+
+    @property
+    def awaits_masks(self) -> bool:
+        return self.wait is None
 
 
 class Runner:
@@ -43,14 +65,13 @@ class Runner:
         self.cache = cache
         self.pads = graphs
         self._decoder = model.decoder
-        self._vocabulary = model.vocabulary
         self._selector = selector
         device = model.decoder.device
-        self._is_cuda = device.type == "cuda"
+        is_cuda = device.type == "cuda"
 
         def ints(size: int, on_host: bool = False) -> Tensor:
             if on_host:
-                return torch.zeros(size, dtype=torch.int32, pin_memory=self._is_cuda)
+                return torch.zeros(size, dtype=torch.int32, pin_memory=is_cuda)
             return torch.zeros(size, dtype=torch.int32, device=device)
 
         seats = limits.seats
@@ -60,44 +81,84 @@ class Runner:
         self._inputs = ints(self._sampled_at + largest.logits)
         self._sampled = self._inputs[self._sampled_at :]
         self._seats = Seats(seats, cache.table.shape[1], cache.page_size, most_drafts)
+        self._head = Head(model, seats, most_drafts, largest.logits)
         embedding = model.decoder.weights.embedding  # for its dtype and device
-        self._draft_logits = embedding.new_empty(seats * most_drafts + 1, len(embedding))
         # What the output head made each row of the last step's logits from.
         self.states = embedding.new_empty(largest.logits, embedding.shape[1])
         self._staging = cycle(
             [(ints(len(self._inputs), True), ints(largest.logits, True)) for _ in range(2)]
         )
-        self.stream = Queued(device) if self._is_cuda else Immediate()
+        self.stream = Queued(device) if is_cuda else Immediate()
 
     @torch.inference_mode()
-    def launch(self, plan: Plan) -> Callable[[], Sampled]:
-        """Returns a function that waits for the tokens of the spans that sample."""
+    def launch(self, plan: Plan) -> Flight:
+        """Queue a step. If a guided sequence samples in it, it stops short of that: see `guide`."""
         self._seats.update(plan)
-        packer = Packer(plan)
-        is_padded = self.pads and packer.shape.tokens <= GRAPH_TOKENS
+        packer = Packer(plan, self._seats)
+        is_padded = self.pads and packer.shape.tokens <= GRAPH_TOKENS and not plan.scored
         shape = packer.shape.rounded() if is_padded else packer.shape
         inputs, outputs = next(self._staging)
-        packer.write(inputs.numpy(), shape, self._seats, self._sampled_at)
-        size, samples = packed_size(shape), packer.shape.logits
+        packer.write(inputs.numpy(), shape, self._sampled_at)
+        flight, size = Flight(shape, is_padded, outputs[: packer.shape.logits]), packed_size(shape)
 
         with self.stream.active():
-            self._update_cache(plan)
+            self._update_tables(plan)
             self._inputs[:size].copy_(inputs[:size], non_blocking=True)
-            self.stream.run(shape if is_padded else None, lambda: self._step(shape))
-            outputs[:samples].copy_(self._sampled[:samples], non_blocking=True)
-            wait = self.stream.mark()
+            if plan.scored:
+                flight.prompt_reports = download(self._forward_and_score(shape, plan))
+                stages = []
+            else:
+                stages = [self._forward]
+            if packer.is_guided:
+                self._run(flight, *stages)
+            else:
+                self._run(flight, *stages, self._sample)
+                self._send_back(flight)
+        return flight
 
-        def collect() -> Sampled:
-            finished_at = wait()
-            return Sampled(outputs[:samples].tolist(), finished_at)
+    @torch.inference_mode()
+    def guide(self, flight: Flight, seats: list[int], masks: Ints) -> None:
+        """End the last step launched. Masks take the tokens of the step before, and the host's
+        time, so they are made while the layers run.
+        """
+        with self.stream.active():
+            if seats:
+                self._head.steerer.allow(seats, masks)
+            self._run(flight, self._sample)
+            self._send_back(flight)
 
-        return collect
+    def collect(self, flight: Flight) -> Sampled:
+        """Wait for the tokens of the spans that sample."""
+        assert flight.wait, "a guided step gets its masks before it is collected"
+        finished_at = flight.wait()
+        reports = flight.reports.numpy(), flight.prompt_reports.numpy()
+        return Sampled(flight.tokens.tolist(), *reports, finished_at)
 
-    def _update_cache(self, plan: Plan) -> None:
+    def _run(self, flight: Flight, *stages: Callable[[Shape], object]) -> None:
+        """A stage's device work depends on the shape alone, so it can be replayed."""
+
+        def work() -> None:
+            for stage in stages:
+                stage(flight.shape)
+
+        key = (flight.shape, *(stage.__name__ for stage in stages))
+        self.stream.run(key if flight.is_replayable else None, work)
+
+    def _send_back(self, flight: Flight) -> None:
+        rows = len(flight.tokens)
+        flight.tokens.copy_(self._sampled[:rows], non_blocking=True)
+        if flight.shape.logprobs:
+            flight.reports = download(self._head.reports[:rows])
+        flight.wait = self.stream.mark()
+
+    def _update_tables(self, plan: Plan) -> None:
         # A step enters the pages that it writes in the table itself; these may be shared ones.
         if plan.admitted:
-            seats = np.array([seat for seat, _ in plan.admitted], np.int32)
+            seats = np.array([admission.seat for admission in plan.admitted], np.int32)
             self.cache.table[self._upload(seats)] = self._upload(self._seats.pages[seats])
+        for seat, _, steering, _, tokens, prompt in plan.admitted:
+            if steering:
+                self._head.steerer.admit(seat, steering, tokens, prompt)
         if plan.stale_blocks:
             self._summarize(plan.stale_blocks)
 
@@ -114,17 +175,22 @@ class Runner:
         self._selector.summarize(self.cache, *uploaded)
 
     def _upload(self, values: Ints) -> Tensor:
-        tensor = torch.from_numpy(values)
-        if self._is_cuda:
-            return tensor.pin_memory().to(self._decoder.device, non_blocking=True)
-        return tensor
+        return upload(values, self._decoder.device)
 
-    def _step(self, shape: Shape) -> None:
-        """All of a step's device work. It depends on the shape alone, so it can be replayed."""
-        cache, decoder, kernels = self.cache, self._decoder, self._decoder.kernels
+    def _forward_and_score(self, shape: Shape, plan: Plan) -> Tensor:
+        rows, targets = self._upload(np.array(plan.scored, np.int32).T.copy())
+        states = self._forward(shape, rows)
+        assert states is not None, "scored rows have states"
+        return self._head.score(states[shape.logits :], targets, plan.scores_rivals)
+
+    def _forward(self, shape: Shape, scored_rows: Tensor | None = None) -> Tensor | None:
+        """Run the layers. Returns the final states of the logit rows, then of `scored_rows`."""
+        cache, decoder = self.cache, self._decoder
         sections = split_sections(self._inputs, shape)
         _, sources, positions, slots, entries, pages = sections["tokens"]
-        logit_rows, kept_in, checked_with, temperatures, top_ps, *draws = sections["logits"]
+        rows = sections["logits"][0]
+        if scored_rows is not None:
+            rows = torch.cat([rows, scored_rows])
 
         def group(name: str, longest: int) -> Queries | None:
             first_rows, counts, seats, kv_lens, *_ = sections[name]
@@ -132,7 +198,7 @@ class Runner:
 
         cache.table.view(-1)[entries] = pages
         reader = PagedReader(
-            kernels=kernels,
+            kernels=decoder.kernels,
             cache=cache,
             selector=self._selector,
             slots=slots,
@@ -141,22 +207,22 @@ class Runner:
             extend=group("extend", shape.tokens),
             short=group("short", shape.longest_short),
             kept=sections["sparse"][4],
-            extend_ends=sections["extend"][5],
+            extend_ends=sections["extend"][5] if scored_rows is None else None,
         )
-        # A row that got no token is fed once more before the host hears of it.
-        tokens = self._inputs.index_select(0, sources).clamp_(min=0)
-        states = decoder.forward(Batch(tokens, positions, logit_rows, reader))
-        if states is None:
+        states = decoder.forward(Batch(self._fed(sources), positions, rows, reader))
+        if states is not None:
+            self.states[: shape.logits] = states[: shape.logits]
+        return states
+
+    def _sample(self, shape: Shape) -> None:
+        if not shape.logits:
             return
-        self.states[: shape.logits] = states
-        logits = decoder.logits(states)
-        if shape.sparse and self._seats.most_drafts:
-            self._draft_logits[kept_in] = logits
-        logits = logits[:, : self._vocabulary]
-        settings = Draws(temperatures.view(torch.float32), top_ps.view(torch.float32), *draws)
-        sampled = kernels.sample(logits, settings)
+        sections, following = split_sections(self._inputs, shape), None
+        lines = sections["logits"]
         if shape.checks_drafts:
-            following = tokens.roll(-1).index_select(0, logit_rows)
-            drafts = Drafts(following, checked_with, self._draft_logits[:, : self._vocabulary])
-            kernels.verify(logits, settings, drafts, sampled)
-        self._sampled[: shape.logits] = sampled
+            following = self._fed(sections["tokens"][1]).roll(-1).index_select(0, lines[0])
+        self._head.sample(shape, self.states[: shape.logits], lines, following, self._sampled)
+
+    def _fed(self, sources: Tensor) -> Tensor:
+        # A row that got no token is fed once more before the host hears of it.
+        return self._inputs.index_select(0, sources).clamp_(min=0)

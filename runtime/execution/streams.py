@@ -4,8 +4,23 @@ import gc
 import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """A copy on the device, queued without waiting for it."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def download(tensor: Tensor) -> Tensor:
+    """A copy on the host, which is filled once the stream gets that far."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    return copy.copy_(tensor, non_blocking=True)
 
 
 class Immediate:

@@ -64,7 +64,7 @@ class PagePool:
     def find_prefix(self, sequence: Sequence, most_tokens: int) -> list[int]:
         """The published pages that hold the sequence's first tokens."""
         found = []
-        for index in range(most_tokens // self.page_size if self._prefix_caching else 0):
+        for index in range(most_tokens // self.page_size if self._shares(sequence) else 0):
             page = self._page_of.get(self._digest(sequence, index))
             if page is None:
                 break
@@ -73,7 +73,7 @@ class PagePool:
 
     def publish(self, sequence: Sequence) -> None:
         """Offer whole pages below `exact`. Those are never written again, and are never sparse."""
-        if not self._prefix_caching:
+        if not self._shares(sequence):
             return
         whole = min(sequence.exact, len(sequence.tokens)) // self.page_size
         for index in range(sequence.published, whole):
@@ -83,12 +83,15 @@ class PagePool:
                 self._digest_of[sequence.pages[index]] = digest
         sequence.published = whole
 
+    def _shares(self, sequence: Sequence) -> bool:
+        return self._prefix_caching or bool(sequence.kin)
+
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         """Names a page by its tokens and all before them."""
-        digests = sequence.digests
+        digests, root = sequence.digests, b"" if self._prefix_caching else sequence.kin
         while len(digests) <= index:
             start = len(digests) * self.page_size
             tokens = array("i", sequence.tokens[start : start + self.page_size])
-            before = digests[-1] if digests else b""
+            before = digests[-1] if digests else root
             digests.append(blake2b(before + tokens.tobytes(), digest_size=16).digest())
         return digests[index]

@@ -35,17 +35,42 @@ class Span(NamedTuple):
 
 
 class Draw(NamedTuple):
-    temperature: float
-    top_p: float
-    top_k: int
-    seed: int  # 64 bits
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_k: int = 0
+    seed: int = 0  # 64 bits
+
+
+class Steering(NamedTuple):
+    """What changes a sequence's logits before each draw."""
+
+    penalties: tuple[float, float, float]  # repetition, presence and frequency
+    biases: dict[int, float]
+    end_tokens: list[int]
+    earliest_end: int  # the first position that may hold one of them
+    is_guided: bool  # before each draw, the host says which tokens are allowed
+
+
+class Admission(NamedTuple):
+    """A sequence takes a seat."""
+
+    seat: int
+    draw: Draw
+    steering: Steering | None
+    logprobs: int | None  # rivals to report beside each token's logprob
+    tokens: list[int]  # all that it has so far
+    prompt: int
 
 
 @dataclass(slots=True)
 class Plan:
     spans: list[Span] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # of all spans, in order
+    # Prompt logprobs: a place in `tokens`, and the token that follows it in the prompt.
+    scored: list[tuple[int, int]] = field(default_factory=list)
+    scores_rivals: bool = False
     # To be done before the spans:
-    admitted: list[tuple[int, Draw]] = field(default_factory=list)  # seat, and how it samples
+    admitted: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # seat, index, page
     stale_blocks: list[tuple[int, range]] = field(default_factory=list)  # seat, blocks to summarise

@@ -128,13 +128,15 @@ class Lossless(_Sparse):
         confirmed = sequence.confirmed
         if confirmed <= self._first_sparse or confirmed == sequence.prompt:
             return 0
+        if sequence.steering:  # its tables could not be rolled back past a rejected draft
+            return 0
         return min(self._length, sequence.limit - confirmed - 1)  # the check adds a token
 
     def _load(self, running: Iterable[Sequence]) -> Load | None:
-        contexts = [sequence.confirmed for sequence in running]
-        drafting = [context for context in contexts if context > self._first_sparse]
+        rows = [(sequence.confirmed, sequence.steering) for sequence in running]
+        drafting = [size for size, steering in rows if size > self._first_sparse and not steering]
         if not drafting:
             return None
         mean_blocks = sum(drafting) // len(drafting) // self.block_size
         kept = self.kept_blocks(mean_blocks) * self.block_size * len(drafting)
-        return Load(drafting, kept, sum(contexts) - sum(drafting))
+        return Load(drafting, kept, sum(size for size, _ in rows) - sum(drafting))

@@ -2,11 +2,10 @@
 
 import heapq
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
 
 from .pages import PagePool
-from .plan import SCRATCH_SEAT, Plan, Read, Span
+from .plan import SCRATCH_SEAT, Admission, Plan, Read, Span
 from .policies import Policy
 from .sequence import Sequence
 from .tally import Tally
@@ -29,6 +28,7 @@ class Step:
     samplers: list[tuple[Sequence, Span]]  # whose tokens the step returns, in order
     budget: int  # tokens that may still be added
     prefills: bool = False
+    scorers: list[Sequence] = field(default_factory=list)  # for each of the plan's `scored`
 
 
 class Scheduler:
@@ -39,7 +39,7 @@ class Scheduler:
         self.expects_more = True  # sequences may still be added
         self.hold_at: int | None = None  # the most passes of a sequence; benchmarks part phases so
         self.policy = policy
-        self._pool = pool
+        self.pool = pool
         self._limits = limits
         self._waiting: list[tuple[tuple[int, ...], Sequence]] = []  # a heap
         self._running: dict[Sequence, int] = {}  # to seats, oldest first
@@ -90,13 +90,15 @@ class Scheduler:
         return step
 
     def receive(self, step: Step, sampled: list[int]) -> Iterator[tuple[Sequence, int]]:
-        """The confirmed ones among a step's tokens, for the caller to append to their sequences."""
-        tokens = iter(sampled)
+        """The rows of `sampled` that are confirmed, for the caller to append to their sequences."""
+        stop = 0
         for sequence, span in step.samplers:
             if not span.drafts:
-                yield sequence, next(tokens)
+                yield sequence, stop
+                stop += 1
                 continue
-            own = list(islice(tokens, span.checks + 1))
+            start, stop = stop, stop + span.checks + 1
+            own = sampled[start:stop]
             if sequence.seat is None:
                 continue  # it ended or was preempted since, and the round with it
             if not span.checks:
@@ -106,7 +108,7 @@ class Scheduler:
             accepted = next((i for i, (draft, token) in pairs if draft != token), span.checks)
             self.tally.count_round(span, accepted)
             sequence.end_round(accepted + 1)
-            yield from ((sequence, token) for token in own[: accepted + 1])
+            yield from ((sequence, row) for row in range(start, start + accepted + 1))
 
     def _decode(self, step: Step) -> tuple[list[Sequence], list[Sequence]]:
         """Plan the one-token spans. Returns who has more to prefill, and who is due for a tick."""
@@ -153,12 +155,15 @@ class Scheduler:
         return step.budget > 0
 
     def _admit(self, step: Step) -> None:
-        pool = self._pool
+        pool = self.pool
         while self._waiting and self._free_seats and step.budget:
             _, sequence = self._waiting[0]
             # At least one token is computed in full, so a sparse read never meets a shared page
             # in the very step that writes it.
-            shared = pool.find_prefix(sequence, self.policy.frontier(sequence) - 1)
+            reusable = self.policy.frontier(sequence) - 1
+            shared = pool.find_prefix(
+                sequence, sequence.scored if sequence.is_scoring else reusable
+            )
             needed = pool.pages_for(sequence.known)
             # A page is left for each running sequence, or admission would soon be undone.
             if needed - pool.count_held(shared) + len(self._running) > pool.available:
@@ -166,31 +171,32 @@ class Scheduler:
             heapq.heappop(self._waiting)
             self.waiting_tokens -= sequence.known
             pool.share(shared)
-            if not sequence.was_preempted:
+            if sequence.counts_hits:
                 self.tally.cached_prompt_tokens += len(shared) * pool.page_size
             sequence.seat = seat = self._running[sequence] = self._free_seats.pop()
             sequence.pages = shared + [pool.take() for _ in range(needed - len(shared))]
             sequence.exact = sequence.computed = len(shared) * pool.page_size
             sequence.published, sequence.summarized = len(shared), 0
-            step.plan.admitted.append((seat, sequence.draw))
+            sampling = sequence.draw, sequence.steering, sequence.logprobs
+            step.plan.admitted.append(Admission(seat, *sampling, sequence.tokens, sequence.prompt))
             step.plan.new_pages += [(seat, *entry) for entry in enumerate(sequence.pages)]
             self._catch_up(step, [sequence])
 
     def _make_room(self, step: Step, sequence: Sequence) -> bool:
         """Give the next token a slot, at the cost of the youngest; false if that is itself."""
-        if sequence.computed < len(sequence.pages) * self._pool.page_size:
+        if sequence.computed < len(sequence.pages) * self.pool.page_size:
             return True
-        while not self._pool.available:
+        while not self.pool.available:
             youngest = next(reversed(self._running))
             self._unseat(youngest)
             if youngest.known < youngest.limit:
                 youngest.end_round(gained=0)  # its drafts' logits go with the seat
-                youngest.was_preempted = True
+                youngest.counts_hits = False
                 self.tally.preemptions += 1
                 self._wait(youngest)
             if youngest is sequence:
                 return False
-        page = self._pool.take()
+        page = self.pool.take()
         step.plan.new_pages.append((self._running[sequence], len(sequence.pages), page))
         sequence.pages.append(page)
         return True
@@ -198,6 +204,8 @@ class Scheduler:
     def _commit(self, step: Step, sequence: Sequence, span: Span) -> None:
         plan, end = step.plan, span.start + span.length
         self.tally.count(sequence, span)
+        if sequence.prompt_logprobs is not None:
+            self._score(step, sequence, span)
         plan.spans.append(span)
         plan.tokens += sequence.inputs(span.start, end)
         step.budget -= span.length
@@ -218,11 +226,20 @@ class Scheduler:
             if block < sequence.summarized:
                 # One more, since the block before may share its summary with those rewritten.
                 sequence.summarized = max(block - 1, 0)
-            if sequence.exact // self._pool.page_size > sequence.published:
-                self._pool.publish(sequence)
+            if sequence.exact // self.pool.page_size > sequence.published:
+                self.pool.publish(sequence)
         elif sequence.summarized < block:
             plan.stale_blocks.append((span.seat, range(sequence.summarized, block)))
             sequence.summarized = block
+
+    def _score(self, step: Step, sequence: Sequence, span: Span) -> None:
+        """Ask for the logprobs of the prompt's tokens that the span is the first to predict."""
+        plan, first = step.plan, sequence.scored
+        targets = sequence.tokens[first + 1 : min(span.start + span.length + 1, sequence.prompt)]
+        plan.scored += enumerate(targets, len(plan.tokens) + first - span.start)
+        plan.scores_rivals |= bool(sequence.prompt_logprobs)
+        step.scorers += [sequence] * len(targets)
+        sequence.scored += len(targets)
 
     def _wait(self, sequence: Sequence) -> None:
         heapq.heappush(self._waiting, (sequence.rank, sequence))
@@ -230,5 +247,5 @@ class Scheduler:
 
     def _unseat(self, sequence: Sequence) -> None:
         self._free_seats.append(self._running.pop(sequence))
-        self._pool.release(sequence.pages)
+        self.pool.release(sequence.pages)
         sequence.seat, sequence.pages = None, []

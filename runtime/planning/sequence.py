@@ -1,6 +1,6 @@
 from dataclasses import dataclass, field
 
-from .plan import PENDING, Draw
+from .plan import PENDING, Draw, Steering
 
 
 @dataclass(slots=True, eq=False)
@@ -10,6 +10,11 @@ class Sequence:
     tokens: list[int]  # the prompt, then what has come back from the device, but no draft
     limit: int  # it ends on knowing this many tokens
     draw: Draw
+    steering: Steering | None = None
+    logprobs: int | None = None  # rivals to report beside each token's logprob
+    prompt_logprobs: int | None = None
+    kin: bytes = b""  # the samples of one row, which share pages even without a prefix cache
+    counts_hits: bool = True  # false if its prompt has been counted already
     prompt: int = field(init=False)
     known: int = field(init=False)  # tokens, with drafts and one still on the device
     computed: int = 0  # tokens whose keys and values are cached
@@ -24,7 +29,7 @@ class Sequence:
     digests: list[bytes] = field(default_factory=list)  # of its first whole pages
     published: int = 0  # pages offered to the prefix cache
     rank: tuple[int, ...] = ()  # lower ranks are admitted first
-    was_preempted: bool = False
+    scored: int = 0  # places in the prompt whose next token has been scored
 
     def __post_init__(self) -> None:
         self.prompt = self.known = len(self.tokens)
@@ -32,6 +37,10 @@ class Sequence:
     @property
     def confirmed(self) -> int:
         return self.known - self.drafted
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.prompt_logprobs is not None and self.scored < self.prompt - 1
 
     def inputs(self, start: int, end: int) -> list[int]:
         ids = self.tokens[start:end]

@@ -1,10 +1,11 @@
+import itertools
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from sparsegen.runtime.jobs.generation import Generation
 from support.checkpoints import GPT2
 from support.command import gen, read_rows, write_rows
 
@@ -16,11 +17,6 @@ def source(tmp_path):
     return write_rows(
         tmp_path / "in.jsonl", {"prompt": "abc", "max_tokens": 9}, {"prompt": "d", "max_tokens": 1}
     )
-
-
-@pytest.fixture
-def run(tiny):
-    return lambda *arguments, **options: gen("run", *arguments, "-m", tiny("llama"), **options)
 
 
 def test_bad_rows_do_not_end_the_job(tmp_path):
@@ -145,25 +141,42 @@ def test_files_are_never_lost(run, source):
     assert len(read_rows(output)) == 2
 
 
-def test_an_interrupted_job_keeps_its_finished_rows(run, source, monkeypatch):
-    take = Generation.take
-
-    def interrupt_later(generation, token):
-        if len(generation.sequence.tokens) == 8:
-            raise KeyboardInterrupt
-        return take(generation, token)
-
-    monkeypatch.setattr(Generation, "take", interrupt_later)
-    done = run(source)
-    assert (done.exit_code, "in.out.jsonl.partial" in done.stderr) == (130, True)
-    assert [row["line"] for row in read_rows(source.with_name("in.out.jsonl.partial"))] == [2]
-    assert not source.with_name("in.out.jsonl").exists()
-
-
 def test_users_text_stays_text_in_the_terminal(run, tmp_path):
-    done = run(write_rows(tmp_path / "in.jsonl", {"[red]\x1b[2J:smile:": 1, "temprature": 1}))
+    done = run(write_rows(tmp_path / "in.jsonl", {"[red]\x1b[2J:smile:": 1, "temprature": 1}, DAYS))
     assert "[red]\\x1b[2J:smile:" in done.stderr
     assert "did you mean 'temperature'" in done.stderr
+
+
+def test_a_dry_run_counts_rows_without_weights(tiny, tmp_path):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    (model / "model.safetensors").unlink()
+    rows = [{"prompt": "abc", "n": 2}, "{", {"prompt": "x" * 600}, {"prompt": "y" * 510}]
+    source = write_rows(tmp_path / "in.jsonl", *rows)
+    done = gen("run", source, "-m", model, "--dry-run", "--max-tokens", 10, "--device", "cpu")
+    assert done.exit_code == 1
+    for words in (
+        "line 2: invalid_json",
+        "line 3: prompt_too_long",
+        "4 rows, 2 of them bad",
+        "Prompt tokens: 513; the longest has 510",
+        "at most 22",
+        "512 tokens (262.1 kB) for the longest row; at most 538 tokens",
+    ):
+        assert words in done.stderr
+    assert sorted(tmp_path.iterdir()) == [source, model]
+
+
+def test_sampling_flags_reach_the_rows(run, source):
+    flags = {"--n": 2, "--logprobs": 1, "--min-p": 0.1, "--min-tokens": 1}
+    flags |= {f"--{kind}-penalty": 1.5 for kind in ("repetition", "presence", "frequency")}
+    assert run(source, *itertools.chain(*flags.items())).exit_code == 0
+    settings = json.loads(source.with_name("in.out.stats.json").read_text())["settings"]
+    assert {flag: settings[flag[2:].replace("-", "_")] for flag in flags} == flags
+    row, _ = read_rows(source.with_name("in.out.jsonl"))
+    first, _ = row["samples"]
+    assert list(first) == ["text", "token_ids", "finish_reason", "logprobs", "top_logprobs"]
+    assert row | first == row
+    assert list(row["top_logprobs"][0][0]) == ["token_id", "token", "logprob"]
 
 
 def test_help_imports_no_torch():

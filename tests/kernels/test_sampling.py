@@ -7,9 +7,11 @@ from support.targets import GPU, TWINS, on_both_backends, on_devices, on_triton
 VOCABULARY = 20_001
 
 
-def draws_for(target, count, temperature=1.0, top_p=1.0, top_k=0, seeds=None, positions=None):
+def draws_for(
+    target, count, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0, seeds=None, positions=None
+):
     rows = torch.arange(count)
-    floats = (torch.full((count,), x, device=target.device) for x in (temperature, top_p))
+    floats = (torch.full((count,), x, device=target.device) for x in (temperature, top_p, min_p))
     seeds = rows if seeds is None else seeds
     positions = rows * 0 + 7 if positions is None else positions
     ints = (target.ints(x) for x in (rows * 0 + top_k, seeds, -seeds // 3, positions))
@@ -32,9 +34,11 @@ def draft_and_verify(target, logits, draft_logits, *settings):
     return drafts.cpu(), tokens.cpu()
 
 
-def exact_distribution(logits, temperature, top_p, top_k):
+def exact_distribution(logits, temperature, top_p, top_k, min_p=0):
     ordered, order = (logits.double() / temperature).sort(descending=True)
     probabilities = ordered[: top_k or None].softmax(0)
+    probabilities *= probabilities >= min_p * probabilities[0]
+    probabilities /= probabilities.sum()
     probabilities *= probabilities.cumsum(0) - probabilities < top_p
     return torch.zeros_like(ordered).scatter(0, order[: top_k or None], probabilities)
 
@@ -49,7 +53,9 @@ def assert_follows(tokens, exact):
 
 @on_devices
 @pytest.mark.parametrize("varied", ["seeds", "positions"])
-@pytest.mark.parametrize("settings", [(1.0, 1.0, 0), (0.6, 0.8, 0), (1.5, 1.0, 4), (2.0, 0.7, 6)])
+@pytest.mark.parametrize(
+    "settings", [(1.0, 1.0, 0), (0.6, 0.8, 0), (1.5, 1.0, 4), (2.0, 0.7, 6), (0.8, 0.9, 0, 0.25)]
+)
 def test_tokens_follow_the_exact_distribution(target, settings, varied):
     draws = 2000
     logits = torch.full((VOCABULARY,), -40.0)
@@ -63,7 +69,15 @@ def test_tokens_follow_the_exact_distribution(target, settings, varied):
 @on_triton
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize(
-    "settings", [(0.0, 1.0, 0), (1.0, 1.0, 0), (0.6, 0.3, 0), (2.0, 0.9, 20), (9.0, 1.0, 15_000)]
+    "settings",
+    [
+        (0.0, 1.0, 0),
+        (1.0, 1.0, 0),
+        (0.6, 0.3, 0),
+        (2.0, 0.9, 20),
+        (9.0, 1.0, 15_000),
+        (3.0, 0.9, 0, 0.3),
+    ],
 )
 def test_both_backends_draw_the_same_tokens(target, settings, dtype):
     logits = (3 * torch.randn(64 if target == GPU else 4, VOCABULARY + 7)).to(dtype)
@@ -74,7 +88,16 @@ def test_both_backends_draw_the_same_tokens(target, settings, dtype):
 
 @on_both_backends
 @pytest.mark.parametrize(
-    "settings", [(0.0, 1.0, 0), (1e-38, 1.0, 0), (1.0, 1e-9, 0), (1.0, 0.0, 0), (5.0, 1.0, 1)]
+    "settings",
+    [
+        (0.0, 1.0, 0),
+        (1e-38, 1.0, 0),
+        (1.0, 1e-9, 0),
+        (1.0, 0.0, 0),
+        (5.0, 1.0, 1),
+        (5.0, 1.0, 0, 1.0),
+        (1e-38, 1.0, 0, 0.5),
+    ],
 )
 def test_extreme_settings_are_greedy(target, settings):
     logits = 30 * torch.randn(3, VOCABULARY)
@@ -82,7 +105,9 @@ def test_extreme_settings_are_greedy(target, settings):
 
 
 @on_triton
-@pytest.mark.parametrize("settings", [(0.0, 1.0, 0), (1.0, 1.0, 0), (0.6, 0.9, 0), (2.0, 0.8, 20)])
+@pytest.mark.parametrize(
+    "settings", [(0.0, 1.0, 0), (1.0, 1.0, 0), (0.6, 0.9, 0), (2.0, 0.8, 20, 0.3)]
+)
 def test_both_backends_reach_the_same_verdicts(target, settings):
     logits = 3 * torch.randn(64 if target == GPU else 6, VOCABULARY)
     draft_logits = logits + torch.randn_like(logits)

@@ -95,3 +95,6 @@ def test_row_over_flag_over_preset_over_checkpoint(folder):
     assert load(folder).stats.settings["temperature"] == 1.0
     edit_json(folder / "generation_config.json", do_sample=False, temperature=0.7)
     assert load(folder).stats.settings["temperature"] == 0.0
+    edit_json(folder / "generation_config.json", repetition_penalty=1.1, min_p=0.2)
+    settings = load(folder).stats.settings
+    assert (settings["repetition_penalty"], settings["min_p"]) == (1.1, 0.0)

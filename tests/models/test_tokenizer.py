@@ -17,8 +17,23 @@ TEMPLATE = """{{ bos_token }}
 {% if add_generation_prompt and tools is none %}{{ strftime_now("%%") }}{% endif %}"""
 
 
-def render(folder):
-    return ChatTemplate(Checkpoint(str(folder))).render(MESSAGES)
+def render(folder, messages=MESSAGES, continues=False, **variables):
+    return ChatTemplate(Checkpoint(str(folder))).render(messages, variables, continues)
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+def test_template_options_act_as_in_transformers(tmp_path, content):
+    template = "{{ mood }}{% for m in messages %}<{{ CONTENT }}>{% endfor %}"
+    template = template.replace("CONTENT", content) + "{{ add_generation_prompt }}"
+    save_byte_tokenizer(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=template)
+    reference = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(tmp_path / "tokenizer.json"), chat_template=template
+    )
+    messages = [*MESSAGES, {"role": "assistant", "content": "b "}]
+    assert render(tmp_path, messages, continues=True, mood="glad") == reference.apply_chat_template(
+        messages, tokenize=False, continue_final_message=True, mood="glad"
+    )
 
 
 @pytest.mark.parametrize("place", ["jinja", "json", "string", "list"])
@@ -47,6 +62,7 @@ def test_templates_render_as_in_transformers_wherever_they_are_stored(tmp_path, 
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{% if %}", "broken"),
+        ("{{ 1 / 0 }}", "division"),
     ],
 )
 def test_template_failures(tmp_path, template, message):
@@ -63,6 +79,7 @@ def test_a_continuation_keeps_its_leading_space_and_prompts_are_never_cut(tmp_pa
     codec.save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(Checkpoint(str(tmp_path)))
     assert tokenizer.encode("a b a") == [0, 1, 0]
+    assert tokenizer.spell(1) == " b"
     assert tokenizer.continuation([0], [1, 1]) == " b b"
     assert tokenizer.streamer([0])(1) == " b"
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sparsegen.kernels.backend import Kernels
-from sparsegen.models.model import Model
+from sparsegen.models.model import Model, Outline
 from sparsegen.runtime.bench.floor import decode_floor_s, prefill_floor_s
 from sparsegen.runtime.bench.profile import Event, attribute
 from sparsegen.runtime.bench.report import Ceilings
@@ -36,7 +36,9 @@ def test_every_run_starts_with_a_cold_cache(tiny):
 
 def test_floors_by_hand():
     config = GROUPED | {"model_type": "llama"}
-    decoder = Model.random("tiny", config, torch.device("cpu"), "auto", Kernels("torch")).decoder
+    decoder = Model.load(
+        Outline.of_shape("tiny", config, torch.device("cpu"), "auto"), Kernels("torch")
+    ).decoder
     layers, head = 2 * (128 * 64 + 64 * 64 + 3 * 96 * 64), 256 * 64
     cache = (11 + 12) * 2 * 2 * 32  # keys seen, layers, planes, channels
     assert decode_floor_s(decoder, [(10, 2)], 2, Ceilings(4, 1)) == cache + 2 * (layers + head)

@@ -8,8 +8,11 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from sparsegen.runtime import Request, SetupError
-from support.checkpoints import GPT2, SMOL, copy_real, edit_json
+from sparsegen.runtime import Engine, Request, SetupError
+from sparsegen.runtime.devices import load_model
+from sparsegen.runtime.execution.cache import WORKSPACE_BYTES
+from sparsegen.runtime.settings import Options
+from support.checkpoints import GPT2, GROUPED, SMOL, copy_real, edit_json
 from support.engines import generate, load, prompts, token_ids
 
 CHAT = Request(
@@ -77,6 +80,8 @@ def test_a_character_split_over_tokens(gpt2):
         ({"prompt": "a", "prompt_token_ids": [1]}, "invalid_request"),
         ({"prompt": "a", "temperature": float("nan")}, "invalid_request"),
         ({"prompt": "a", "stop": [""]}, "invalid_request"),
+        ({"prompt": "a", "min_tokens": 9, "max_tokens": 8}, "invalid_request"),
+        ({"prompt": "a", "continue_final_message": True}, "invalid_request"),
         ({"messages": [{"role": "user"}]}, "invalid_request"),
         ({"messages": [{"role": "user", "content": "a"}]}, "chat_template"),
     ],
@@ -106,6 +111,45 @@ def test_preemption_loses_no_state(gpt2):
     assert small.stats.preemptions > 0 == gpt2.stats.preemptions
     assert token_ids(gpt2, rows[-1:]) == roomy[-1:]
     assert len({tuple(tokens) for tokens in roomy}) == 8
+
+
+def test_logprobs_are_taken_before_temperature(gpt2):
+    [result] = generate(gpt2, [replace(DAYS, temperature=0.5, max_tokens=1, logprobs=2)])
+    assert (result.token_ids, result.top_logprobs[0][0].token) == ([3635], " Thursday")
+    assert result.logprobs == pytest.approx([-0.2329], abs=1e-4)
+
+
+def test_a_prompt_is_scored_without_generating(gpt2):
+    [result] = generate(gpt2, [replace(DAYS, max_tokens=0, prompt_logprobs=0)])
+    expected = [None, -2.2927, -6.5634, -0.3844, -0.7622, -0.2198]
+    assert result.prompt_logprobs == pytest.approx(expected, abs=2e-4)
+    assert (result.token_ids, gpt2.stats.output_tokens) == ([], 0)
+
+
+@pytest.mark.gpu
+def test_scoring_stays_within_the_memory_budget():
+    shape = GROUPED | {
+        "model_type": "llama",
+        "vocab_size": 151_936,
+        "max_position_embeddings": 1024,
+    }
+    options = Options.resolve("dense", {"kv_cache_tokens": 1 << 16})
+    engine = Engine(load_model("wide", options.placement, shape), options)
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    results = generate(engine, prompts(*[1000] * 32), prompt_logprobs=5, max_tokens=0)
+    assert [len(result.prompt_logprobs) for result in results] == [1000] * 32
+    assert torch.cuda.max_memory_allocated() - held < WORKSPACE_BYTES
+
+
+def test_no_stop_counts_before_min_tokens(gpt2):
+    rows = [replace(DAYS, stop="day", min_tokens=n) for n in (0, 1, 3, 8)]
+    assert [(result.text, result.finish_reason) for result in generate(gpt2, rows)] == [
+        (" Thurs", "stop"),
+        (" Thursday, Fri", "stop"),
+        (" Thursday, Friday, Satur", "stop"),
+        (" Thursday, Friday, Saturday, Sunday,", "length"),
+    ]
 
 
 def test_numeric_range(gpt2):

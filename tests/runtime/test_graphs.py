@@ -83,6 +83,7 @@ def test_a_step_never_waits_for_the_device(tiny, enforce_eager, mode):
             torch.cuda.set_sync_debug_mode("default")
 
     engine.runner.launch = strict_launch
+    token_ids(engine, prompts(5), max_tokens=5, repetition_penalty=2, logprobs=2, prompt_logprobs=2)
     token_ids(engine, prompts(5, 90), max_tokens=30)
     assert engine.stats.rectifications + engine.stats.draft_rounds > 0
 

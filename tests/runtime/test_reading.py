@@ -6,20 +6,21 @@ import pytest
 from sparsegen.models.checkpoint import Checkpoint
 from sparsegen.models.tokenizer import Tokenizer
 from sparsegen.runtime import Request
-from sparsegen.runtime.jobs.reading import Reading, filled_lines, parse_row
+from sparsegen.runtime.jobs.reading import Reading, parse_row
+from sparsegen.runtime.jobs.source import filled_lines
 from support.checkpoints import GPT2
 
 USER = {"role": "user", "content": "hi"}
 
 
 def parse(row, **reading):
-    return parse_row(1, json.dumps(row).encode(), Reading(**reading))
+    return parse_row(1, json.dumps(row).encode(), Reading(**reading)).row
 
 
 def test_only_a_line_feed_ends_a_row():
     text = '\ufeff{"prompt":"a\u2028b\u0085c"}\r\n\r\n  \n{"prompt":"d"}'
     first, second = (
-        parse_row(*line, Reading()) for line in filled_lines(io.BytesIO(text.encode()))
+        parse_row(*line, Reading()).row for line in filled_lines(io.BytesIO(text.encode()), "")
     )
     assert Tokenizer(Checkpoint(GPT2)).encode(first.prompt) == [64, 447, 101, 65, 126, 227, 66]
     assert (first.line, second.line, second.prompt) == (1, 4, "d")
@@ -33,7 +34,11 @@ def test_only_a_line_feed_ends_a_row():
             {},
             {"prompt_token_ids": [1], "max_tokens": 3},
         ),
-        ({"prompt": "a", "top_k": "5", "seed": None, "n": 1}, {}, {"prompt": "a", "top_k": 5}),
+        (
+            {"prompt": "a", "top_k": "5", "seed": None, "best_of": 1},
+            {},
+            {"prompt": "a", "top_k": 5},
+        ),
         ({"prompt": [USER], "line": 9}, {}, {"messages": [USER], "meta": {"line": 9}}),
         (
             {"q": "a", "prompt": "b"},
@@ -58,7 +63,7 @@ def test_rows_become_requests(row, reading, fields):
         ([1], "invalid_json", "line 1"),
         ({"question": "a"}, "no_prompt", "--prompt-field"),
         ({"prompt": "a", "best_of": 2}, "unsupported", "best_of"),
-        ({"prompt": "a", "logprobs": 0}, "unsupported", "logprobs"),
+        ({"prompt": "a", "top_logprobs": 2}, "invalid_request", "logprobs"),
         ({"prompt": "a", "max_tokens": "many"}, "invalid_request", "max_tokens"),
         ({"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}, "invalid_request", "twice"),
         ({"prompt": [1], "prompt_token_ids": [2]}, "invalid_request", "not both"),

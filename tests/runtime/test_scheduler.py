@@ -19,7 +19,6 @@ from sparsegen.runtime.planning.tally import Tally
 from sparsegen.runtime.settings import Options
 
 PAGE, BLOCK, STOP = 8, 4, 0
-GREEDY = Draw(0.0, 1.0, 0, 0)
 
 
 THIN = {"block_size": BLOCK, "min_blocks": 0, "local_blocks": 1, "sink_blocks": 0}
@@ -85,7 +84,7 @@ def simulate(policy, rows, pages=500, limits=None, prefix_caching=True, stop=STO
     pool, device = PagePool(pages, PAGE, prefix_caching), FakeDevice(wrong_every)
     limits = limits or Limits(64, 1000)
     scheduler = Scheduler(copy.copy(policy), pool, limits, Tally([None], BLOCK, 1 / BLOCK))
-    sequences = [Sequence(list(prompt), len(prompt) + answer, GREEDY) for prompt, answer in rows]
+    sequences = [Sequence(list(prompt), len(prompt) + answer, Draw()) for prompt, answer in rows]
     for sequence in sequences:
         scheduler.add(sequence)
     scheduler.expects_more = False
@@ -104,8 +103,9 @@ def simulate(policy, rows, pages=500, limits=None, prefix_caching=True, stop=STO
         for span in step.plan.spans:
             written = {device.slot(span.seat, span.start + i)[0] for i in range(span.length)}
             assert not written & shared - reissued
-        for sequence, token in scheduler.receive(*in_flight) if in_flight else ():
+        for sequence, row in scheduler.receive(*in_flight) if in_flight else ():
             if sequence in live:
+                token = in_flight[1][row]
                 sequence.tokens.append(token)
                 if token == stop or len(sequence.tokens) == sequence.limit:
                     scheduler.end(sequence)

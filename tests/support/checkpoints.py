@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 VOCABULARY = 256
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}|{% endfor %}"
 
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -71,6 +72,7 @@ def save_tiny(name, folder, **save_options):
             torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)
     model.save_pretrained(folder, **save_options)
     save_byte_tokenizer(folder)
+    (Path(folder) / "chat_template.jinja").write_text(TEMPLATE)
     return folder
 
 

@@ -12,7 +12,17 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from sparsegen.kernels import triton_ops as ops
-from sparsegen.kernels.layout import Drafts, Draws, KeyCodes, Linear, Mask, Norm, PagedKV, Queries
+from sparsegen.kernels.layout import (
+    Drafts,
+    Draws,
+    KeyCodes,
+    Linear,
+    Mask,
+    Norm,
+    PagedKV,
+    Queries,
+    SteeringTables,
+)
 from sparsegen.kernels.triton_ops import launch
 
 CARDS = {
@@ -85,8 +95,9 @@ def call_everything():
         ops.activated_linear(x, layer, "silu", gated=True)
     ops.activate(x, "gelu", gated=False)
     ops.add_norm(x[:1], ops.linear_in_parts(x[:1], layer), Norm(x[0], x[0], 1e-6))
-    logits, draws = torch.zeros(4, 151_936, dtype=half), Draws(*torch.zeros(2, 4), *ints(4, 4))
+    logits, draws = torch.zeros(4, 151_936, dtype=half), Draws(*torch.zeros(3, 4), *ints(4, 4))
     ops.verify(logits, draws, Drafts(ints(4), ints(4), logits), ops.sample(logits, draws))
+    ops.steer(logits, *ints(2, 4), SteeringTables(ints(4), *torch.zeros(2, 4), *ints(2, 4)))
 
 
 if __name__ == "__main__":

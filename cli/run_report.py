@@ -1,0 +1,78 @@
+"""What `gen run` says at its end."""
+
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from ..runtime.jobs.rows import Result
+from ..runtime.jobs.survey import Survey
+from ..runtime.stats import Stats
+from .console import say
+
+
+def show_failure(result: Result) -> None:
+    if result.error:
+        say(f"line {result.line}: {result.error.code}: {result.error.message}", "red")
+
+
+def show_finished(stats: Stats, output: Path | None) -> None:
+    say(
+        f"Nothing to do: this job is already finished. Its {stats.rows:,} rows are in {output}, "
+        f"and {stats.failed_rows:,} of them failed. --overwrite runs it again."
+    )
+
+
+def show_survey(found: Survey) -> None:
+    def cache(tokens: int) -> str:
+        return f"{tokens:,} tokens ({decimal(round(tokens * found.token_bytes))})"
+
+    say(f"{found.rows:,} rows, {found.bad_rows:,} of them bad", "red" if found.bad_rows else "bold")
+    say(f"Prompt tokens: {found.prompt_tokens:,}; the longest has {found.longest_prompt:,}")
+    say(f"Output tokens: at most {found.most_output_tokens:,}")
+    say(
+        f"Cache needed: {cache(found.least_cache)} for the longest row; "
+        f"at most {cache(found.ample_cache)} for {found.seats:,} at once"
+    )
+
+
+def show_summary(stats: Stats, output: Path | None) -> None:
+    settings = stats.settings
+    preset = "" if settings["preset"] == stats.mode else f" (preset {settings['preset']})"
+    placement = f"{settings['dtype']}, {stats.backend} on {stats.device}"
+    say(f"{stats.model}, {stats.mode}{preset}, {placement}")
+    last = f", the last {stats.rows - stats.resumed_rows:,} rows" if stats.resumed_rows else ""
+    say(
+        f"{stats.rows:,} rows, {stats.output_tokens:,} output tokens{last} "
+        f"in {stats.elapsed_s:.1f} s: {stats.output_tokens_per_s:,.0f} tokens/s",
+        "bold",
+    )
+    read = f"Decoding read {stats.kv_read_fraction:.0%} of the cache"
+    if stats.draft_rounds:
+        say(
+            f"{read}: {stats.draft_rounds:,} rounds of drafts, "
+            f"{stats.acceptance:.0%} accepted, {stats.tokens_per_round:.1f} tokens a round."
+        )
+    elif stats.sparse_tokens:
+        say(
+            f"{read}: {stats.sparse_tokens:,} sparse tokens, "
+            f"{stats.rectifications:,} rectifications."
+        )
+    elif stats.mode != "dense":
+        say(f"{read}: sparsity never engaged, so the results are those of --dense.")
+    else:
+        say(f"{read}.")
+    if stats.dense_rows:
+        say(
+            f"Rows that drafted nothing, for their penalties, logit_bias, min_tokens or "
+            f"response_format: {stats.dense_rows:,}.",
+            "yellow",
+        )
+    if stats.truncated_rows:
+        say(
+            f"Rows cut off by max_tokens or the context limit: {stats.truncated_rows:,}.",
+            "yellow",
+        )
+    if stats.failed_rows:
+        say(f"Rows that failed: {stats.failed_rows:,}. Their results say why.", "red")
+    if output:
+        say(f"Results: {output}")

@@ -1,0 +1,119 @@
+"""One request on its way through the engine: its samples, and the result that they make."""
+
+from hashlib import blake2b
+from typing import TYPE_CHECKING
+
+from msgspec.structs import asdict
+
+from ...models.model import Outline
+from ..errors import RowError
+from ..jobs.rows import Request, Result, result_of
+from ..planning.plan import Draw, Steering
+from ..planning.sequence import Sequence
+from ..settings import Sampling
+from .continuation import Continuation
+from .logprobs import Logprobs
+from .prompts import check_token_ids
+
+if TYPE_CHECKING:
+    from .grammar import Guide
+
+
+class Generation:
+    def __init__(
+        self,
+        request: Request,
+        sampling: Sampling,
+        prompt: list[int],
+        guides: "list[Guide] | None",
+        outline: Outline,
+        max_len: int,
+        cache_tokens: int,
+    ) -> None:
+        """Raises RowError for a request that cannot be served."""
+        self.request, self.prompt = request, prompt
+        self.wanted = min(len(prompt) + sampling.max_tokens, max_len)  # tokens in each sample
+        self._cache_tokens = cache_tokens
+        if len(prompt) > cache_tokens:
+            raise self._cache_too_small(len(prompt))
+        stop_tokens = frozenset(sampling.stop_token_ids)
+        if not sampling.ignore_eos:
+            stop_tokens |= outline.end_tokens
+        steering = _steering(sampling, len(prompt), stop_tokens, bool(guides), outline.vocabulary)
+        rivals = sampling.prompt_logprobs
+        self.prompt_logprobs = None if rivals is None else Logprobs(rivals, outline.tokenizer)
+
+        # Without a seed of its own, repeated prompts differ and a rerun does not.
+        origin = (sampling.seed, request.line) if request.seed is None else request.seed
+        self.continuations = [
+            Continuation(
+                Sequence(
+                    list(prompt),
+                    # Scoring alone takes a step, whose token is dropped. The last token is never
+                    # fed, so it takes no place in the cache.
+                    limit=min(max(self.wanted, len(prompt) + 1), cache_tokens + 1),
+                    draw=_draw(sampling, origin, index),
+                    steering=steering,
+                    logprobs=sampling.logprobs,
+                    prompt_logprobs=None if index else rivals,
+                    kin=str(request.line).encode() if sampling.n > 1 else b"",
+                    counts_hits=not index,
+                ),
+                sampling,
+                stop_tokens,
+                outline.tokenizer,
+                guides[index] if guides else None,
+            )
+            for index in range(sampling.n)
+        ]
+        self.generates = self.wanted > len(prompt)
+        # The samples that need the engine.
+        self.unfinished = self.continuations[: sampling.n if self.generates else rivals is not None]
+
+    def finish(self, continuation: Continuation) -> Result | None:
+        """Note that a sample has ended; returns the result if it was the last."""
+        is_short = len(continuation.sequence.tokens) < self.wanted
+        if is_short and not continuation.is_stopped:
+            raise self._cache_too_small(self.wanted)
+        self.unfinished.remove(continuation)
+        return None if self.unfinished else self.result()
+
+    def result(self) -> Result:
+        samples = [continuation.sample() for continuation in self.continuations]
+        result = result_of(self.request, prompt_tokens=len(self.prompt), **asdict(samples[0]))
+        if len(samples) > 1:
+            result.samples = samples
+        if scores := self.prompt_logprobs:  # nothing predicts the first token
+            result.prompt_logprobs, top = [None, *scores.chosen()], scores.top()
+            result.prompt_top_logprobs = None if top is None else [None, *top]
+        return result
+
+    def _cache_too_small(self, tokens: int) -> RowError:
+        return RowError(
+            "cache_too_small",
+            f"the row needs {tokens:,} tokens, but the cache holds {self._cache_tokens:,}; "
+            "raise --kv-cache-tokens or --gpu-memory-utilization",
+        )
+
+
+def _draw(sampling: Sampling, origin: object, sample: int) -> Draw:
+    digest = blake2b(repr(origin).encode(), digest_size=8, salt=sample.to_bytes(16)).digest()
+    cuts = sampling.top_p, sampling.min_p, max(sampling.top_k, 0)
+    return Draw(sampling.temperature, *cuts, seed=int.from_bytes(digest))
+
+
+def _steering(
+    sampling: Sampling, prompt: int, stop_tokens: frozenset[int], is_guided: bool, vocabulary: int
+) -> Steering | None:
+    if sampling.min_tokens > sampling.max_tokens:
+        raise RowError(
+            "invalid_request",
+            f"min_tokens is {sampling.min_tokens:,}, but max_tokens is {sampling.max_tokens:,}",
+        )
+    check_token_ids(list(sampling.logit_bias), vocabulary)
+    penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+    held_back = [token for token in stop_tokens if sampling.min_tokens and token < vocabulary]
+    if penalties == (1, 0, 0) and not (sampling.logit_bias or held_back or is_guided):
+        return None
+    earliest_end = prompt + sampling.min_tokens
+    return Steering(penalties, sampling.logit_bias, held_back, earliest_end, is_guided)

@@ -1,0 +1,84 @@
+"""`response_format`: which tokens keep a row's output valid JSON. llguidance does the parsing."""
+
+from functools import lru_cache
+from typing import Any
+
+import llguidance
+import llguidance.numpy
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ...models.tokenizer import Tokenizer
+from ..errors import RowError
+
+# With free white space, a model that is unsure can write nothing else until max_tokens.
+LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A schema could otherwise turn these on, and get output that it does not allow.
+STRICT: Any = {"lenient": False, "coerce_one_of": False}
+LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Guide:
+    """One sample's place in its grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher, end_tokens: list[int]) -> None:
+        self.matcher = matcher
+        self._end_tokens = end_tokens
+
+    def is_ended_by(self, token: int) -> bool:
+        return token in self._end_tokens and self.matcher.is_accepting()
+
+    def take(self, token: int) -> bool:
+        """Returns whether the token completes the output."""
+        if not self.matcher.consume_token(token):
+            raise _refusal(self.matcher.get_error())
+        return self.matcher.is_stopped()
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: frozenset[int]) -> None:
+        ends = sorted(token for token in end_tokens if token < tokenizer.size) or None
+        try:
+            self._tokenizer = llguidance.LLTokenizer(tokenizer.to_json(), tokenizer.size, ends)
+        except ValueError as error:
+            raise _refusal(f"llguidance cannot use the model's tokenizer: {error}") from None
+        self._executor = llguidance.LLExecutor()
+        self._compiled = lru_cache(maxsize=64)(self._compile)
+
+    def guide(self, response_format: dict[str, Any]) -> Guide:
+        matcher = self._compiled(msgspec.json.encode(_schema(response_format)).decode())
+        if matcher.is_error():
+            raise _refusal(matcher.get_error())
+        return Guide(matcher.deep_copy(), self._tokenizer.eos_tokens)
+
+    def masks(self, guides: list[Guide]) -> NDArray[np.int32]:
+        """[len(guides), words], a bit for each token that may come next."""
+        masks = llguidance.numpy.allocate_token_bitmask(len(guides), self._tokenizer.vocab_size)
+        if rows := [(guide.matcher, row) for row, guide in enumerate(guides)]:
+            llguidance.numpy.fill_next_token_bitmask_par(self._executor, rows, masks)
+        return masks
+
+    def _compile(self, schema: str) -> llguidance.LLMatcher:
+        try:
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, LAYOUT, STRICT)
+        except ValueError as error:
+            raise _refusal(str(error)) from None
+        return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+
+
+def _schema(response_format: dict[str, Any]) -> dict[str, Any]:
+    match response_format:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+        case {"type": "json_object"} if response_format.get("schema") is None:
+            return {"type": "object"}
+        case _:
+            raise _refusal(
+                'give {"type": "json_object"} or '
+                '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+            )
+
+
+def _refusal(cause: str) -> RowError:
+    return RowError("response_format", "response_format: " + " ".join(cause.splitlines())[:500])

@@ -1,0 +1,121 @@
+"""Checks and tokenises requests, on a thread beside the engine's loop."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from ...models.model import Outline
+from ..errors import RowError, SetupError
+from ..jobs.rows import Request, Result, failed
+from ..settings import Options, Sampling, explain
+from .generation import Generation
+from .prompts import Prompts
+
+if TYPE_CHECKING:
+    from .grammar import Grammars, Guide
+
+# A chunk is enough to tokenise on several cores, and its Python work fits within a step.
+CHUNK_ROWS, CHUNK_SIZE = 32, 1 << 20
+
+
+class Intake:
+    def __init__(self, outline: Outline, options: Options) -> None:
+        context = outline.config.context
+        self.sampling = options.sampling_over(outline.generation_config)
+        self.max_len = options.capacity.max_model_len or context
+        if self.max_len > context:
+            raise SetupError(
+                f"--max-model-len is {self.max_len:,}, but the model holds {context:,} tokens"
+            )
+        self._outline, self._prompts = outline, Prompts(outline, self.max_len)
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        if self._outline.tokenizer is None:
+            raise RowError("response_format", "a shape has no tokenizer, so it cannot write JSON")
+        if not find_spec("llguidance"):
+            raise SetupError(
+                "response_format needs llguidance; install it, or this package's `json` extra"
+            )
+        from .grammar import Grammars
+
+        return Grammars(self._outline.tokenizer, self._outline.end_tokens)
+
+    def stream(
+        self, requests: Iterable[Request], cache_tokens: int
+    ) -> Iterator[Generation | Result]:
+        """In order, with a Result for a request that cannot be served.
+
+        The thread only works ahead, so what runs together never depends on its timing. `requests`
+        is read on the caller's thread.
+        """
+        with ThreadPoolExecutor(1) as thread:
+            chunks = deque()
+            for chunk in _chunks(requests):
+                chunks.append(thread.submit(self.start, chunk, cache_tokens))
+                if len(chunks) > 2:
+                    yield from chunks.popleft().result()
+            while chunks:
+                yield from chunks.popleft().result()
+
+    def start(self, requests: list[Request], cache_tokens: int) -> list[Generation | Result]:
+        rows: dict[int, Generation | Result] = {}
+        checked, prompts = [], []
+        for index, request in enumerate(requests):
+            try:
+                request, sampling = self._checked(request)
+                prompts.append(self._prompts.render(request, sampling))
+                checked.append((index, request, sampling))
+            except RowError as error:
+                rows[index] = failed(request, error)
+        encoded = self._prompts.encode(prompts)
+        for (index, request, sampling), tokens in zip(checked, encoded, strict=True):
+            try:
+                prompt, guides = self._prompts.fit(tokens, sampling), self._guides(sampling)
+                rows[index] = Generation(
+                    request, sampling, prompt, guides, self._outline, self.max_len, cache_tokens
+                )
+            except RowError as error:
+                rows[index] = failed(request, error)
+        return [rows[index] for index in range(len(requests))]
+
+    def _checked(self, request: Request) -> tuple[Request, Sampling]:
+        fields = asdict(request)
+        try:
+            return msgspec.convert(fields, Request, strict=False), self.sampling.updated(fields)
+        except msgspec.ValidationError as error:
+            raise RowError("invalid_request", explain(error)) from None
+
+    def _guides(self, sampling: Sampling) -> "list[Guide] | None":
+        if not sampling.response_format or sampling.response_format.get("type") == "text":
+            return None
+        for name in ("stop", "stop_token_ids", "min_tokens", "ignore_eos"):
+            if getattr(sampling, name):
+                message = f"a row with response_format ends where its JSON does; remove {name}"
+                raise RowError("invalid_request", message)
+        return [self.grammars.guide(sampling.response_format) for _ in range(sampling.n)]
+
+
+def _chunks(requests: Iterable[Request]) -> Iterator[list[Request]]:
+    chunk, size = [], 0
+    for place, request in enumerate(requests, 1):
+        chunk.append(request if request.line else replace(request, line=place))
+        size += _rough_size(request)
+        if len(chunk) == CHUNK_ROWS or size > CHUNK_SIZE:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _rough_size(request: Request) -> int:
+    """In characters or tokens, of a request that has not been checked."""
+    if isinstance(request.prompt_token_ids, list):
+        return len(request.prompt_token_ids)
+    return len(str(request.prompt or request.messages))

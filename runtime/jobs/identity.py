@@ -1,0 +1,29 @@
+"""What makes two runs the same job: all that decides its output, and nothing else."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
+
+from ...models.model import Outline
+from ..devices import checkpoint_failures
+from ..settings import Options
+from .source import Source
+
+
+def identify(source: Source, outline: Outline, options: Options) -> dict[str, Any]:
+    """As it reads back from JSON. Files count by their content, so they may move."""
+    assert outline.checkpoint, "a file is run on a checkpoint"
+    with checkpoint_failures(outline.name):
+        model = outline.checkpoint.fingerprint()
+    job = {
+        "input": source.digest,
+        "model": model,
+        "limit": source.limit if source.limit == len(source) else None,
+        **vars(source.reading),
+        "dtype": str(outline.dtype).removeprefix("torch."),
+        "mode": options.mode,
+        **(asdict(options.sparsity) if options.mode != "dense" else {}),
+        **asdict(options.sampling_over(outline.generation_config)),
+    }
+    return msgspec.json.decode(msgspec.json.encode(job))

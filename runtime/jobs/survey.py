@@ -1,0 +1,65 @@
+"""`--dry-run`: what a job would need, found without its weights."""
+
+import heapq
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from ...kernels.backend import Kernels
+from ...models.model import Outline
+from ..engine import DEFAULT_LIMITS
+from ..execution.cache import token_bytes
+from ..generating.intake import Intake
+from ..modes import build_selector
+from ..settings import Options
+from .rows import Request, Result
+from .source import Source
+
+
+@dataclass
+class Survey:
+    seats: int
+    token_bytes: float  # of the cache, with any summaries
+    rows: int = 0
+    bad_rows: int = 0
+    prompt_tokens: int = 0
+    longest_prompt: int = 0
+    most_output_tokens: int = 0
+    least_cache: int = 0  # tokens, for the longest row alone
+    ample_cache: int = 0  # and for the longest of them to fill all seats
+
+
+def survey(
+    source: Source, outline: Outline, options: Options, on_bad_row: Callable[[Result], None]
+) -> Survey:
+    intake, config, capacity = Intake(outline, options), outline.config, options.capacity
+    selector = build_selector(options, config, Kernels("torch"), intake.max_len)
+    planes = config.planes + (selector.planes if selector else [])
+    seats = capacity.max_num_seqs or DEFAULT_LIMITS[outline.device.type].seats
+    found = Survey(seats, config.layers * token_bytes(planes, outline.dtype), rows=len(source))
+
+    def note_bad(result: Result) -> None:
+        found.bad_rows += 1
+        on_bad_row(result)
+
+    def requests() -> Iterator[Request]:
+        for row, _ in source.rows():
+            if isinstance(row, Request):
+                yield row
+            else:
+                note_bad(row)
+
+    def sample_lengths() -> Iterator[int]:
+        for row in intake.stream(requests(), capacity.kv_cache_tokens or sys.maxsize):
+            if isinstance(row, Result):
+                note_bad(row)
+                continue
+            prompt, samples = len(row.prompt), len(row.continuations)
+            found.prompt_tokens += prompt
+            found.longest_prompt = max(found.longest_prompt, prompt)
+            found.most_output_tokens += samples * (row.wanted - prompt)
+            yield from [row.wanted] * samples
+
+    longest = heapq.nlargest(seats, sample_lengths())
+    found.least_cache, found.ample_cache = max(longest, default=0), sum(longest)
+    return found
