@@ -80,7 +80,7 @@ def main(name: str = "chat-1.5b", tokenizer_of: str = "EleutherAI/pythia-14m") -
             stats = json.loads(output.with_suffix(".stats.json").read_text())
             rate = stats["output_tokens"] / seconds
             print(
-                f"gen run: {rate:,.0f} tokens/s, {rate / bench['output_tokens_per_s']:.1%} of that; "
+                f"gen run: {rate:,.0f} tokens/s, {rate / bench['output_tokens_per_s']:.1%}; "
                 f"{seconds:.2f} s, after {stats['load_s']:.1f} s of loading; "
                 f"the process took {whole:.1f} s; prompt tokens {stats['prompt_tokens']:,} "
                 f"against {bench['prompt_tokens']:,}"

@@ -1,5 +1,7 @@
 """The `gen` command."""
 
+import os
+
 import typer
 
 from .bench import bench
@@ -20,4 +22,8 @@ for command in (run, bench, compare, presets):
 
 
 def main() -> None:
+    # The CPU's matrix products are compiled for each number of tokens. By default 1,024 of them
+    # are kept, which slowly takes half a gigabyte.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     app(prog_name="gen")

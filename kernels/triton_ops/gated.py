@@ -14,8 +14,7 @@ from .launch import await_inputs, card_of, ceil_div, launch
 from .pointwise import activated
 from .tiles import ProductTiles
 
-# Tiles of tokens that go through the weights together, and so share them in L2.
-BAND = tl.constexpr(16)
+BAND = 16  # tiles of tokens that go through the weights together, and so share them in L2
 
 
 def gated_product(x: Tensor, weight: Tensor, activation: Activation, tiles: ProductTiles) -> Tensor:
@@ -29,7 +28,7 @@ def gated_product(x: Tensor, weight: Tensor, activation: Activation, tiles: Prod
         describe(x, [tiles.tokens, tiles.depth]),
         describe(weight.view(2, outputs, depth), [2, tiles.outputs, tiles.depth]),
         describe(out, [tiles.tokens, tiles.outputs]), tokens,
-        OUTPUTS=outputs, DEPTH=depth, ACTIVATION=activation, tiles=tiles,
+        OUTPUTS=outputs, DEPTH=depth, ACTIVATION=activation, BAND=BAND, tiles=tiles,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
@@ -44,6 +43,7 @@ def _gated_product(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    BAND: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
     TOKENS: tl.constexpr = tiles.tokens

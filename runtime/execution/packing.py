@@ -5,7 +5,7 @@ small steps; all padding is zeros, which points at the scratch page and the scra
 """
 
 import struct
-from functools import cache
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
@@ -66,7 +66,7 @@ def _round_up(size: int, least_step: int, per_octave: int) -> int:
     return -(-size // step) * step
 
 
-@cache
+@lru_cache(maxsize=256)
 def _sections(shape: Shape) -> tuple[dict[str, tuple[int, int, int, int]], int]:
     """Each section's start, lines, stride and width, and the size of them all."""
     sizes = {

@@ -4,6 +4,8 @@ import multiprocessing
 import os
 import resource
 import sys
+from signal import SIGINT, default_int_handler
+from signal import signal as set_handler
 
 from sparsegen.cli.app import app
 
@@ -36,6 +38,7 @@ def _main(arguments, log, signal=None, at_call=0, of=None, most_bytes=None):
         if frame.f_code.co_name == "run_file":
             sys.setprofile(count)
 
+    set_handler(SIGINT, default_int_handler)  # a shell's background job ignores it
     torch.set_num_threads(1)
     if most_bytes:
         resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
