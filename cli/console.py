@@ -34,7 +34,7 @@ def reported_failures() -> Iterator[None]:
     on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
-    except (SetupError, OSError) as error:
+    except (SetupError, OSError, UnicodeEncodeError) as error:
         say(f"error: {' '.join(str(error).splitlines())}", "red")
         raise typer.Exit(2) from None
     except KeyboardInterrupt:

@@ -30,7 +30,8 @@ DEFAULT_LIMITS = {
 # With smaller layers, a step's extra attention kernel costs more than sharing the weights saves.
 RIDING_LAYER_BYTES = 256 << 20
 PAGE_SIZES = {"cuda": 64, "cpu": 16}
-WARM_UP_ROWS, WARM_UP_PROMPT = 32, 32  # fewer rows start sooner without it
+WARM_UP_ROWS = 32  # a smaller job starts sooner without one
+WARM_UP_PROMPT = 64
 
 
 class Engine:

@@ -58,7 +58,7 @@ def run_whole(engine: Engine, requests: list[Request], most_tokens: int | None =
     """The job as `gen run` does it, from the first request to the last result."""
     if most_tokens:
         requests = [
-            replace(row, max_tokens=min(most_tokens, row.max_tokens or most_tokens))
+            replace(row, max_tokens=min(most_tokens, row.max_tokens or most_tokens), min_tokens=0)
             for row in requests
         ]
     engine.pool.clear()

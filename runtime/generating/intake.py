@@ -57,7 +57,7 @@ class Intake:
         """
         with ThreadPoolExecutor(1) as thread:
             chunks = deque()
-            for chunk in _chunks(requests):
+            for chunk in _chunks(requests, self.sampling.n):
                 chunks.append(thread.submit(self.start, chunk, cache_tokens))
                 if len(chunks) > 2:
                     yield from chunks.popleft().result()
@@ -102,11 +102,12 @@ class Intake:
         return [self.grammars.guide(sampling.response_format) for _ in range(sampling.n)]
 
 
-def _chunks(requests: Iterable[Request]) -> Iterator[list[Request]]:
+def _chunks(requests: Iterable[Request], usual_n: int) -> Iterator[list[Request]]:
     chunk, size = [], 0
     for place, request in enumerate(requests, 1):
         chunk.append(request if request.line else replace(request, line=place))
-        size += _rough_size(request)
+        # Each sample gets a copy of the prompt.
+        size += _rough_size(request) * (request.n if isinstance(request.n, int) else usual_n)
         if len(chunk) == CHUNK_ROWS or size > CHUNK_SIZE:
             yield chunk
             chunk, size = [], 0

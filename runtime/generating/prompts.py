@@ -1,11 +1,12 @@
 """From a request's prompt, in any of its forms, to token ids."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ...models.errors import TemplateError
 from ...models.model import Outline
-from ..errors import RowError
-from ..jobs.rows import Request, usual_role
+from ..errors import RowError, log
+from ..jobs.rows import ROLES, Request, usual_role
 from ..settings import Sampling
 
 # A text is long if it has this many characters, and this many for each token that the model holds.
@@ -100,6 +101,8 @@ def _plain_message(number: int, message: dict[str, Any]) -> dict[str, Any]:
     has_content = isinstance(content, str) or message.get("tool_calls")
     if not (role and isinstance(role, str) and has_content):
         raise RowError("invalid_request", f"message {number} needs a role and text as content")
+    if role not in ROLES:
+        _warn_of_role(role[:40])
     # Templates test for a key such as tool_calls, which a data set may have filled with null.
     given = {name: value for name, value in message.items() if value is not None}
     return given | {"role": role, "content": content}
@@ -111,3 +114,8 @@ def _text_of(number: int, part: Any) -> str:
             return text
         case _:
             raise RowError("unsupported", f"message {number} has a part that is not text")
+
+
+@lru_cache(maxsize=256)
+def _warn_of_role(role: str) -> None:
+    log.warning("the role %r is none of %s; the template gets it as it is", role, ", ".join(ROLES))

@@ -46,7 +46,7 @@ class Failure(Struct):
     message: str
 
 
-class Rival(Struct):
+class Rival(Struct, gc=False):
     """One of the likeliest tokens at a position."""
 
     token_id: int

@@ -60,6 +60,11 @@ def test_a_wrong_kind_of_file_gets_one_message(run, tmp_path, name):
     assert (done.exit_code, words in message, len(list(tmp_path.iterdir()))) == (2, True, 1)
 
 
+def test_an_unusual_role_gets_one_warning(run):
+    done = run("-", stdin=CLEAN.replace('"user"', '"human"') * 2)
+    assert (done.exit_code, done.stderr.count("the role 'human'")) == (0, 1)
+
+
 def test_an_output_named_gz_is_compressed(run, tmp_path):
     run("-", "-o", tmp_path / "out.jsonl.gz", stdin=CLEAN.encode())
     unpacked = gzip.decompress((tmp_path / "out.jsonl.gz").read_bytes())

@@ -13,7 +13,8 @@ from sparsegen.kernels import triton_ops
 @pytest.mark.parametrize("capability", [80, 89, 90])
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     script = Path(support.__file__).with_name("compile_for.py")
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    quick = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+    environment = {**os.environ, **quick, "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-P", script, str(capability)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

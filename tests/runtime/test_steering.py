@@ -63,24 +63,24 @@ def expected(model):
 
 
 @on_devices
-@pytest.mark.parametrize("settings", [DENSE, DENSE | {"kv_cache_tokens": 256}, LOSSLESS])
+@pytest.mark.parametrize("settings", [DENSE, DENSE | {"kv_cache_tokens": 320}, LOSSLESS])
 def test_penalties_equal_the_reference(tiny, target, settings, expected, monkeypatch):
     monkeypatch.setattr(head, "WIDE_ROWS", 4)
     engine = load(tiny("llama"), target, **settings)
     engine.runner.pads = True
     assert token_ids(engine, ROWS) == expected
-    assert token_ids(engine, ROWS[::-1]) == expected[::-1]  # in each other's seats
     stats, drafts = engine.stats, settings is LOSSLESS
     assert (stats.preemptions > 0) == ("kv_cache_tokens" in settings)
     assert (stats.dense_rows, stats.draft_rounds > 0) == (6 * drafts, drafts)
     assert (stats.graph_steps > 0) == (target == GPU)
+    assert token_ids(engine, ROWS[::-1]) == expected[::-1]  # in each other's seats
 
 
 @on_devices
 def test_steered_sparse_rows_end_as_they_would_alone(tiny, target):
     settings = THIN | {"temperature": 0.9, "min_p": 0.05}
     alone = token_ids(load(tiny("llama"), target, max_num_seqs=1, **settings), ROWS)
-    crowded = load(tiny("llama"), target, kv_cache_tokens=256, **settings)
+    crowded = load(tiny("llama"), target, kv_cache_tokens=320, **settings)
     assert token_ids(crowded, ROWS) == alone
     assert crowded.stats.preemptions > 0 < crowded.stats.blocks_skipped
     assert alone[-1][11:] == [9]
