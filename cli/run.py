@@ -81,6 +81,7 @@ def _survey(source: "Source", model: str, options: "Options") -> int:
 def _generate(source: "Source", destination: "Destination", model: str, options: "Options") -> int:
     from ..runtime.devices import load_weights, read_outline
     from ..runtime.engine import Engine
+    from ..runtime.generating.intake import Intake
     from ..runtime.jobs.files import run_file
     from ..runtime.jobs.identity import identify
     from .console import console
@@ -90,13 +91,13 @@ def _generate(source: "Source", destination: "Destination", model: str, options:
     began, progress = time.perf_counter(), destination.progress
     with console.status("Loading the model"):
         outline = read_outline(model, options.placement)
+        Intake(outline, options)  # to refuse bad options before the weights are fetched
         job = identify(source, outline, options)
         if stats := destination.claim(job):
             show_finished(stats, destination.path)
             return stats.failed_rows
-        engine = Engine(
-            load_weights(outline, options.placement), options, time.perf_counter() - began
-        )
+        loaded = load_weights(outline, options.placement)
+        engine = Engine(loaded, options, time.perf_counter() - began)
         resumed = progress.resumed.rows if progress.is_of(job) else 0
         engine.warm_up(len(source) - resumed)
     with RunDisplay(engine, progress, resumed, len(source)) as display:

@@ -52,11 +52,9 @@ class Engine:
         self._policy, selector = build_mode(options, decoder, self.max_len, limits.step_tokens)
         drafts = self._policy.most_drafts
 
-        summaries, dtype = selector.planes if selector else [], decoder.dtype
-        self._summary_share = token_bytes(summaries, dtype) / token_bytes(
-            model.config.planes, dtype
-        )
-        planes = model.config.planes + summaries
+        entries, summaries = model.config.planes, selector.planes if selector else []
+        planes, dtype = entries + summaries, model.dtype
+        self._summary_share = token_bytes(summaries, dtype) / token_bytes(entries, dtype)
         page_size = max(PAGE_SIZES[decoder.device.type], selector.stretch if selector else 1)
         pages = count_pages(decoder, planes, page_size, capacity, limits, self.max_len, drafts)
         self.pool = PagePool(pages, page_size, capacity.prefix_caching)

@@ -15,7 +15,7 @@ from ..errors import RowError, SetupError
 from ..jobs.rows import Request, Result, failed
 from ..settings import Options, Sampling, explain
 from .generation import Generation
-from .prompts import Prompts
+from .prompts import Prompts, check_token_ids
 
 if TYPE_CHECKING:
     from .grammar import Grammars, Guide
@@ -26,6 +26,7 @@ CHUNK_ROWS, CHUNK_SIZE = 32, 1 << 20
 
 class Intake:
     def __init__(self, outline: Outline, options: Options) -> None:
+        """Raises SetupError for options that the model cannot serve."""
         context = outline.config.context
         self.sampling = options.sampling_over(outline.generation_config)
         self.max_len = options.capacity.max_model_len or context
@@ -34,6 +35,11 @@ class Intake:
                 f"--max-model-len is {self.max_len:,}, but the model holds {context:,} tokens"
             )
         self._outline, self._prompts = outline, Prompts(outline, self.max_len)
+        try:  # what is wrong for the whole job gets one message, and not one for each row
+            check_token_ids(list(self.sampling.logit_bias), outline.vocabulary)
+            self._guides(self.sampling)
+        except RowError as error:
+            raise SetupError(f"the job's sampling: {error}") from None
 
     @cached_property
     def grammars(self) -> "Grammars":

@@ -12,7 +12,7 @@ import msgspec
 
 from ..errors import SetupError
 from ..stats import Stats
-from .progress import Progress, changed_settings
+from .progress import UNREADABLE, Progress, changed_settings
 from .writing import check_writable, replacing, write_json
 
 BY_CONTENT = {"input": "the input's rows", "model": "the model's files"}
@@ -82,7 +82,7 @@ class Destination:
         if self.path is None or self._overwrite:
             return None
         stats = None
-        with suppress(FileNotFoundError, ValueError):
+        with suppress(FileNotFoundError, *UNREADABLE):
             stats = msgspec.json.decode(self._stats_path.read_bytes(), type=Stats)
         if not self.path.exists():
             if stats is None and self._stats_path.exists():

@@ -41,6 +41,10 @@ class Record(Struct):
     result: msgspec.Raw  # as it will stand in the result file
 
 
+RECORDS = msgspec.json.Decoder(Record)
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError)
+
+
 class Totals(Struct):
     rows: int = 0
     truncated_rows: int = 0
@@ -63,17 +67,17 @@ class Progress:
         start = self._file.read(len(MAGIC))
         # A header may be torn, or after a power cut all zeros.
         self.is_foreign = not MAGIC.startswith(start.rstrip(b"\0"))
-        self._keeps = self.is_foreign
+        self._keeps = True  # until it is known to hold no row
 
     def load(self) -> None:
         """Take in the stored rows. One that failed is tried again: more capacity may mend it."""
         self._file.seek(0)
         if self.is_foreign or not (first := self._file.readline()).endswith(b"\n"):
+            self._keeps = self.is_foreign
             return
-        self._keeps, decode = True, msgspec.json.Decoder(Record).decode
         try:
             header = msgspec.json.decode(first, type=Header)
-        except ValueError:
+        except UNREADABLE:
             header = None
         if header is None or header.format != FORMAT:
             self.is_foreign = True
@@ -83,8 +87,8 @@ class Progress:
             if not line.endswith(b"\n"):
                 break
             # A power cut can leave holes. Their rows are generated again.
-            with suppress(ValueError):
-                self._resume(decode(line))
+            with suppress(*UNREADABLE):
+                self._resume(RECORDS.decode(line))
             self._size += len(line)
         self._keeps = self.resumed.rows > 0
         self.job = header.job if self._keeps else None
@@ -121,10 +125,9 @@ class Progress:
         self._write(Record(result.line, result.error is not None, *counts, msgspec.Raw(encoded)))
 
     def in_order(self) -> Iterator[bytes]:
-        decode = msgspec.json.Decoder(Record).decode
         for offset in filter(None, self._offsets):
             self._file.seek(offset)
-            yield bytes(decode(self._file.readline()).result) + b"\n"
+            yield bytes(RECORDS.decode(self._file.readline()).result) + b"\n"
 
     def discard(self) -> None:
         self._keeps = False

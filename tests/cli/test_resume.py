@@ -255,6 +255,11 @@ def test_an_input_that_changes_under_the_job(job, monkeypatch):
     assert (done.exit_code, "was changed while the job ran" in done.stderr) == (2, True)
 
 
+def test_a_progress_file_that_was_not_read_is_kept(unfinished):
+    progress.Progress(unfinished.partial).close()
+    unfinished.assert_goes_on()
+
+
 def test_a_progress_file_of_format_1_is_read(tmp_path):
     header = '{"kind":"sparsegen progress","format":1,"job":{"seed":0}}'
     counts = '"failed":false,"truncated":true,"prompt_tokens":3,"output_tokens":1'

@@ -103,6 +103,8 @@ def test_a_printed_preset_can_be_changed_and_run(run, source, tmp_path):
         ("mode: sparse\nsparsity: {ratio: 1}", "ratio"),
         ("mode: [", "mine.yaml"),
         ("format: 2", "format"),
+        ("mode: dense\nsampling: {response_format: {type: yaml}}", "json_object"),
+        ("mode: dense\nsampling: {logit_bias: {999: 1}}", "outside the vocabulary"),
     ]:
         preset.write_text(text)
         done = run(source, "--preset", preset, "--overwrite")
@@ -163,6 +165,7 @@ def test_a_dry_run_counts_rows_without_weights(tiny, tmp_path):
         "512 tokens (262.1 kB) for the longest row; at most 538 tokens",
     ):
         assert words in done.stderr
+    assert "holds 512" in gen("run", source, "-m", model, "--max-model-len", 999).stderr
     assert sorted(tmp_path.iterdir()) == [source, model]
 
 
