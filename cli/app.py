@@ -25,5 +25,5 @@ def main() -> None:
     # The CPU's matrix products are compiled for each number of tokens. By default 1,024 of them
     # are kept, which slowly takes half a gigabyte.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "64")
+        os.environ.setdefault(cache, "256")
     app(prog_name="gen")
