@@ -6,6 +6,7 @@ Both run the workload's shape with random weights and a real tokenizer, each in 
 """
 
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -23,7 +24,7 @@ from tokenizers import Tokenizer
 from sparsegen.models.checkpoint import Checkpoint
 from sparsegen.runtime.bench.workloads import Workload, read_workload
 
-RUNS = 2
+RUNS = 4
 
 
 def write_prompts(path: Path, workload: Workload, tokenizer: Tokenizer) -> None:
@@ -70,6 +71,7 @@ def main(name: str = "chat-1.5b", tokenizer_of: str = "EleutherAI/pythia-14m") -
             Checkpoint(tokenizer_of).require("tokenizer.json"), folder / "tokenizer.json"
         )
         write_prompts(source, workload, Tokenizer.from_file(str(folder / "tokenizer.json")))
+        os.sync()  # or the first run's fsync would wait for the checkpoint to reach the disk
 
         common = ("-m", folder, "--sparse")
         gen("bench", "--workload", name, *common, "--repeats", "1", "--output-json", report)
