@@ -1,15 +1,15 @@
 """Triton kernels. No wrapper waits on the device, so each can be captured in a CUDA graph."""
 
-from .blocks import score_blocks, summarize_blocks, top_blocks
-from .codes import encode_keys, score_codes
-from .decode import decode, sparse_decode
-from .extend import extend, prefill, short_pass
-from .linear import activated_linear, linear, linear_in_parts, prepare_linear
-from .pointwise import activate, add_norm
-from .rope import rotate_and_cache
-from .sampling import sample
-from .steering import steer
-from .verification import verify
+from .attention.decode import decode, sparse_decode
+from .attention.extend import extend, prefill, short_pass
+from .layers.linear import activated_linear, linear, linear_in_parts, prepare_linear
+from .layers.pointwise import activate, add_norm
+from .layers.rope import rotate_and_cache
+from .sampling.drawing import sample
+from .sampling.steering import steer
+from .sampling.verification import verify
+from .selection.blocks import score_blocks, summarize_blocks, top_blocks
+from .selection.codes import encode_keys, score_codes
 
 __all__ = [
     "activate",

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import layout
-from ..layout import SteeringTables
-from .launch import await_inputs, card_of, ceil_div, launch
+from ... import layout
+from ...layout import SteeringTables
+from ..launch import await_inputs, card_of, ceil_div, launch
 
 TILE = tl.constexpr(2048)
 IN_PROMPT, ENDS_ROW = tl.constexpr(layout.IN_PROMPT), tl.constexpr(layout.ENDS_ROW)

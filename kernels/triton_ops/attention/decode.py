@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import PagedKV, Queries, Selection
-from .attention import (
+from ...layout import PagedKV, Queries, Selection
+from ..launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
+from .flash import (
     Geometry,
     absorb,
     block_rows,
@@ -29,7 +30,6 @@ from .attention import (
     scan_width,
     store_rows,
 )
-from .launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
 from .tiles import decode_tiles
 
 

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from ..layout import KeyCodes, PagedKV, Queries
-from .attention import FLOOR, Geometry, block_rows, load_rows, page_row
-from .launch import LOG2_E, await_inputs, card_of, ceil_div, dot, launch, power_of_two
+from ...layout import KeyCodes, PagedKV, Queries
+from ..attention.flash import FLOOR, Geometry, block_rows, load_rows, page_row
+from ..launch import LOG2_E, await_inputs, card_of, ceil_div, dot, launch, power_of_two
 
 WARPS_PER_SM = 48
 STAGES = 3

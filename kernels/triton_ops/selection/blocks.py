@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import PagedKV, Queries, Selection
-from .attention import load_rows
-from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
+from ...layout import PagedKV, Queries, Selection
+from ..attention.flash import load_rows
+from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
 
 LOWEST = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import Activation, Norm
-from .launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
+from ...layout import Activation, Norm
+from ..launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
 
 ACTIVATION_TILE = 1024
 

@@ -14,8 +14,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..layout import Mask, PagedKV, Queries
-from .attention import (
+from ...layout import Mask, PagedKV, Queries
+from ..launch import LOG2_E, Card, await_inputs, card_of, ceil_div, dot, launch
+from .flash import (
     Geometry,
     absorb,
     absorb_at_peak,
@@ -31,7 +32,6 @@ from .attention import (
     scan_width,
     store_rows,
 )
-from .launch import LOG2_E, Card, await_inputs, card_of, ceil_div, dot, launch
 from .tiles import AttentionTiles, extend_tiles
 
 MAX_SPLITS = 64

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import NO_TOKEN, SAMPLING_COLUMNS, Draws
-from .launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
+from ...layout import NO_TOKEN, SAMPLING_COLUMNS, Draws
+from ..launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
 
 COLUMNS = tl.constexpr(SAMPLING_COLUMNS)
 INFINITY = tl.constexpr(float("inf"))

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import Norm, PagedKV
-from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
+from ...layout import Norm, PagedKV
+from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
 
 HEADS_IN_A_PROGRAM = 8
 

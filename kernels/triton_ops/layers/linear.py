@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import Activation, Linear
+from ...layout import Activation, Linear
+from ..launch import await_inputs, card_of, ceil_div, dot, launch
 from .gated import gated_product
-from .launch import await_inputs, card_of, ceil_div, dot, launch
 from .pointwise import activate, activated
 from .tiles import ProductTiles, gated_tiles, product_tiles
 

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..layout import Activation
-from .launch import await_inputs, card_of, ceil_div, launch
+from ...layout import Activation
+from ..launch import await_inputs, card_of, ceil_div, launch
 from .pointwise import activated
 from .tiles import ProductTiles
 

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..layout import CHECKING_RACE, SAMPLING_COLUMNS, Drafts, Draws
-from .launch import await_inputs, card_of, ceil_div, launch, power_of_two
-from .sampling import (
+from ...layout import CHECKING_RACE, SAMPLING_COLUMNS, Drafts, Draws
+from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
+from .drawing import (
     COLUMNS,
     INFINITY,
     column_masses,

@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from ..layout import PagedKV, Queries
-from .launch import dot, power_of_two
+from ...layout import PagedKV, Queries
+from ..launch import dot, power_of_two
 
 # A finite floor for the running maximum, so that a row with nothing visible gives 0 and no NaN.
 FLOOR = tl.constexpr(-1e30)

@@ -1,0 +1,1 @@
+"""Choosing the part of the cache that a query reads."""
