@@ -17,8 +17,10 @@ import yaml
 from safetensors.torch import save_file
 
 from sparsegen.kernels.backend import Kernels
+from sparsegen.models.decoder import Decoder
 from sparsegen.models.families import parse_config
-from sparsegen.models.weights import assemble, random_tensors
+from sparsegen.models.loader import Loader
+from sparsegen.models.tensors import random_tensors
 from sparsegen.presets import shipped
 from sparsegen.runtime.devices import choose_device
 
@@ -29,12 +31,12 @@ def read_shape(name: str) -> dict[str, Any]:
 
 def save_random_checkpoint(config: dict[str, Any], folder: Path) -> None:
     """Its tokenizer has a made-up word for each id."""
-    draw, tensors = random_tensors(choose_device("auto"), torch.bfloat16), {}
+    draw, tensors = random_tensors(choose_device("auto")), {}
 
-    def keep(name: str, size: tuple[int, ...]) -> torch.Tensor:
-        return tensors.setdefault(name, draw(name, size))
+    def keep(name: str, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return tensors.setdefault(name, draw(name, size, dtype))
 
-    assemble(*parse_config(config), keep, Kernels("torch"))
+    Decoder(Loader(*parse_config(config), keep, Kernels("torch"), torch.bfloat16))
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     words = {f"w{token}": token for token in range(config["vocab_size"])}

@@ -57,7 +57,7 @@ def bench(
         check_destinations(source, plot, output_json)
         choice = Choice(
             names=workload or [],
-            presets=flags.chosen_presets(shared) or ["dense", "sparse"],
+            presets=flags.chosen_presets(shared) or ["dense", None],
             settings=flags.engine_settings(shared),
             model=model,
             shape=shape,

@@ -13,7 +13,7 @@ from ..runtime.devices import choose_device, choose_kernels
 from ..runtime.errors import SetupError
 from ..runtime.jobs.writing import write_json
 from .console import printable, say
-from .tables import number, report_console, table
+from .tables import fp8_flags, number, report_console, table
 
 
 def run_and_report(
@@ -101,6 +101,8 @@ def _show(report: Report) -> None:
         out.print(
             "A step is then a token kept. Random weights or prompts say nothing of how many are."
         )
+    for flag in sorted({flag for result in report.results for flag in fp8_flags(result.settings)}):
+        out.print(f"With {flag}.")
     if any(result.random_cache for result in report.results):
         out.print("The cache held random values: nothing was prefilled.")
     if any(result.workload.endswith("*") for result in report.results):

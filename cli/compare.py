@@ -50,21 +50,26 @@ def compare(
     from ..runtime.reports import check_destinations
     from .compare_report import show
     from .console import reported_failures, say
+    from .tables import fp8_flags
 
     with reported_failures():
         preset_file = _preset_file(max_kl, save_preset, overwrite)
         check_destinations(source, plot, output_json, preset_file)
         settings = flags.engine_settings(shared)
-        dense, *others = arming.build_arms(flags.chosen_presets(shared), settings, sweep or [])
+        arms = arming.build_arms(flags.chosen_presets(shared), settings, sweep or [])
         rows = _read_rows(source, score, shared)
 
         from ..runtime.compare.comparison import Comparison
-        from ..runtime.devices import load_model
+        from ..runtime.devices import read_outline
+        from ..runtime.modes import settle_modes
 
-        loaded = load_model(model, dense.placement)
+        outline = read_outline(model, arms[0].placement)
+        dense, *others = settle_modes(arms, outline.config)
+        if outline.config.indexer and not others:
+            say("This model's own indexer is its only mode; FP8 flags would give it a second arm.")
         with tempfile.TemporaryFile() as spool:
             say("Running dense" + ("" if source else " on the built-in tasks"))
-            comparison = Comparison(loaded, dense, rows, spool, rule=score, limit=shared["limit"])
+            comparison = Comparison(outline, dense, rows, spool, rule=score, limit=shared["limit"])
             report = comparison.report
             try:
                 for options in others:
@@ -82,7 +87,8 @@ def compare(
         if preset_file:
             [chosen] = (arm for arm in (dense, *others) if arm.name == report.chosen)
             arming.save_preset(preset_file, chosen, report)
-            say(f"The fastest within KL {max_kl:g} is {chosen.name}: use --preset {preset_file}")
+            use = " ".join([f"--preset {preset_file}", *fp8_flags(chosen.placement.precision)])
+            say(f"The fastest within KL {max_kl:g} is {chosen.name}: use {use}")
         if plot:
             save_plot(report, plot)
     raise typer.Exit(1 if report.left_out else 0)

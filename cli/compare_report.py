@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ..runtime.compare.report import Interval, Outcome, Report
 from .console import printable, say
-from .tables import number, report_console, table
+from .tables import fp8_flags, number, report_console, table
 
 ROWS_SHOWN = 3
 NOTABLE_LENGTH_CHANGE = 0.05
@@ -22,8 +22,14 @@ def show(report: Report) -> None:
     out.print(printable(f"{report.model}, {placement}"))
     out.print(
         f"{report.rows:,} rows with prompts of {report.prompt_tokens / report.rows:,.0f} tokens on "
-        f"average, at temperature {dense.settings['temperature']:g}. Intervals are 95%.\n"
+        f"average, at temperature {dense.settings['temperature']:g}. Intervals are 95%."
     )
+    last = list(report.modes.values())[-1]
+    if added := [
+        flag for flag in fp8_flags(last.settings) if flag not in fp8_flags(dense.settings)
+    ]:
+        out.print(f"Every arm but dense has {' and '.join(added)}.")
+    out.print()
 
     headings = ["decode\nspeed", "job\nspeed", "cache\nread", "output\ntokens", "same\noutput"]
     headings += ["differs\nafter"] + ["score", "change"] * bool(report.scored_rows)

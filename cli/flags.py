@@ -28,6 +28,8 @@ SHARED: dict[str, Any] = {
     "dtype": _flag(str, "auto, float32, float16 or bfloat16."),
     "device": _flag(str, "auto, cpu, cuda or cuda:N."),
     "backend": _flag(str, "auto (Triton on a GPU, else torch), triton or torch."),
+    "quantization": _flag(str, "fp8: convert the layers' weights at load.", metavar="fp8"),
+    "kv_cache_dtype": _flag(str, "auto (the model's) or fp8."),
     # Mode
     "sparse": _flag(bool, "Read a part of the cache at long context.", "--sparse"),
     "dense": _flag(bool, "Run the model as it was trained.", "--dense"),

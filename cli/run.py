@@ -50,9 +50,11 @@ def run(
 
     with reported_failures():
         # A mode may be named beside a preset of that mode.
-        *others, chosen = flags.chosen_presets(shared) or ["sparse"]
-        if others not in ([], [read_preset(chosen).mode]):
-            raise SetupError(f"gen run takes one mode, but got {', '.join(others)} and {chosen}")
+        *others, chosen = flags.chosen_presets(shared) or [None]
+        if chosen and others not in ([], [read_preset(chosen).mode]):
+            raise SetupError(
+                f"gen run takes one mode, but got {', '.join(map(str, others))} and {chosen}"
+            )
         options = Options.for_job(chosen, flags.engine_settings(shared | {"n": n}))
         if output is None:
             output = "-" if source == "-" else beside(source, ".out.jsonl")
@@ -84,6 +86,7 @@ def _generate(source: "Source", destination: "Destination", model: str, options:
     from ..runtime.generating.intake import Intake
     from ..runtime.jobs.files import run_file
     from ..runtime.jobs.identity import identify
+    from ..runtime.modes import settle_mode
     from .console import console
     from .progress import RunDisplay
     from .run_report import show_finished, show_summary
@@ -91,6 +94,7 @@ def _generate(source: "Source", destination: "Destination", model: str, options:
     began, progress = time.perf_counter(), destination.progress
     with console.status("Loading the model"):
         outline = read_outline(model, options.placement)
+        options = settle_mode(options, outline.config)
         Intake(outline, options)  # to refuse bad options before the weights are fetched
         job = identify(source, outline, options)
         if stats := destination.claim(job):

@@ -8,6 +8,7 @@ from ..runtime.jobs.rows import Result
 from ..runtime.jobs.survey import Survey
 from ..runtime.stats import Stats
 from .console import say
+from .tables import fp8_flags
 
 
 def show_failure(result: Result) -> None:
@@ -38,7 +39,8 @@ def show_survey(found: Survey) -> None:
 def show_summary(stats: Stats, output: Path | None) -> None:
     settings = stats.settings
     preset = "" if settings["preset"] == stats.mode else f" (preset {settings['preset']})"
-    placement = f"{settings['dtype']}, {stats.backend} on {stats.device}"
+    precision = " ".join([settings["dtype"], *fp8_flags(settings)])
+    placement = f"{precision}, {stats.backend} on {stats.device}"
     say(f"{stats.model}, {stats.mode}{preset}, {placement}")
     last = f", the last {stats.rows - stats.resumed_rows:,} rows" if stats.resumed_rows else ""
     say(

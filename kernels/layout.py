@@ -27,10 +27,17 @@ class PagedKV:
     k: Tensor  # [pages, Hkv, page_size, D]
     v: Tensor  # [pages, Hkv, page_size, Dv]; may be a view of k's leading channels
     table: Tensor  # [seats, W] int32, the pages of each seat's sequence in order
+    # With these, k and v hold FP8 codes.
+    k_scales: Tensor | None = None  # [pages, Hkv, page_size, 1] float16
+    v_scales: Tensor | None = None
 
     @property
     def page_size(self) -> int:
         return self.k.shape[2]
+
+    @property
+    def shares_rows(self) -> bool:
+        return self.v.data_ptr() == self.k.data_ptr()
 
     @classmethod
     def from_packed(cls, k: Tensor, v: Tensor, starts: Tensor, longest: int) -> Self:
@@ -71,7 +78,7 @@ class Mask:
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """The blocks that each KV head reads, in text order, the sequence's last block among them."""
+    """The blocks that each KV head reads, in text order. One that is not full is the last."""
 
     blocks: Tensor  # [B, Hkv, W] int32, a block's first cache slot over block_size
     kept: Tensor  # [B] int32, entries of `blocks` in use
@@ -99,8 +106,32 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class Linear:
-    weight: Tensor  # [out, in]
+    """A stack of experts has a leading dimension in `weight` and `scales`, and no bias."""
+
+    weight: Tensor  # [out, in]; with scales, FP8 codes
     bias: Tensor | None = None  # [out]
+    scales: Tensor | None = None  # [out, ceil(in / group)] float32
+    group: int = 0  # inputs that share a scale
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's experts follow from the router's logits."""
+
+    chosen: int
+    sigmoid: bool = False  # else softmax
+    # The experts form equal groups, and only the best groups' are chosen. A group counts as its
+    # best expert, or with `sigmoid` as the sum of its best two.
+    groups: int = 1
+    kept_groups: int = 1
+    normalized: bool = False  # the chosen experts' weights sum to 1, before `factor`
+    factor: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    experts: Tensor  # [T, chosen] int32
+    weights: Tensor  # [T, chosen] float32
 
 
 @dataclass(frozen=True, slots=True)

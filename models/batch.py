@@ -11,13 +11,26 @@ from ..kernels.layout import Norm
 
 @dataclass(frozen=True, slots=True)
 class Plane:
-    """One kind of cache entry. Every plane of every layer is indexed by the same page id."""
+    """One kind of cache entry. All planes of all layers are indexed by the same page id."""
 
     name: str
     heads: int
     width: int
     tokens_per_entry: int = 1
     dtype: torch.dtype | None = None  # None: the model's
+    layers: int | None = None  # None: all
+
+
+class LatentForms(Protocol):
+    """The two ways of attending to latent rows; `layers.latent.Forms` states their shapes."""
+
+    value_dim: int
+
+    def expand(self, rows: Tensor, heads: slice) -> tuple[Tensor, Tensor]: ...
+
+    def absorb(self, q: Tensor) -> Tensor: ...
+
+    def emit(self, latents: Tensor) -> Tensor: ...
 
 
 class Reader(Protocol):
@@ -33,6 +46,22 @@ class Reader(Protocol):
         self, layer: int, q: Tensor, scale: float, window: int | None, is_last: bool
     ) -> Tensor:
         """[T, Hq, Dv]. Padding rows hold anything; in the last layer, so may all but logit rows."""
+        ...
+
+    def write_row(
+        self, plane: str, layer: int, q: Tensor, row: Tensor, norm: Norm, angles: Tensor
+    ) -> None:
+        """Cache a row [T, W] that all heads share, and rotate its queries [T, H, D] in place."""
+        ...
+
+    def choose_tokens(self, indexer: int, q: Tensor, weights: Tensor) -> None:
+        """Until the next call, `attend_latent` sees only the tokens that this indexer picks."""
+        ...
+
+    def attend_latent(
+        self, layer: int, q: Tensor, forms: LatentForms, scale: float, is_last: bool
+    ) -> Tensor:
+        """As `attend`, over latent rows, in whichever form is cheaper for each span."""
         ...
 
 

@@ -2,9 +2,41 @@
 
 from dataclasses import dataclass
 
-from ..kernels.layout import Activation
+from ..kernels.layout import Activation, Routing
 from .batch import Plane
-from .rope import Rope
+from .layers.rope import Rope
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Multi-head latent attention, in channels."""
+
+    rank: int  # of the cached latent
+    query_rank: int | None  # None: queries come straight from the hidden state
+    fixed: int  # of a head's query and key, which RoPE leaves alone
+    turning: int  # and which it turns; all heads share these keys
+    value: int
+    interleaved: bool  # the checkpoint pairs channel 2i with 2i + 1
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """DeepSeek sparse attention: a trained scorer picks the tokens that a query sees."""
+
+    heads: int
+    dim: int
+    tokens: int
+    layers: tuple[int, ...]  # that have one; the others reuse the latest choice
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    width: int
+    shared_width: int  # of the MLP that every token also goes through, or 0
+    routing: Routing
+    layers: tuple[int, ...]  # the others have a plain MLP
 
 
 @dataclass(frozen=True)
@@ -13,8 +45,8 @@ class DecoderConfig:
     hidden: int
     mlp: int
     heads: int
-    kv_heads: int
-    head_dim: int
+    kv_heads: int  # as cached: latent attention has one
+    head_dim: int  # of a cached key
     context: int
     windows: tuple[int | None, ...]  # for each layer, the keys that a query sees; None for all
     scales: tuple[float, ...]  # for each layer, the factor on attention logits
@@ -29,11 +61,33 @@ class DecoderConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    latent: Latent | None = None
+    indexer: Indexer | None = None
+    experts: Experts | None = None
+    fp8_block: tuple[int, int] | None = None  # outputs and inputs that share a stored scale
 
     @property
     def layers(self) -> int:
         return len(self.windows)
 
     @property
+    def value_dim(self) -> int:
+        """Of a cached value."""
+        return self.latent.rank if self.latent else self.head_dim
+
+    @property
+    def prefill_channels(self) -> int:
+        """Multiply-adds for a query and a key, over all heads."""
+        if latent := self.latent:
+            return self.heads * (latent.fixed + latent.turning + latent.value)
+        return self.heads * 2 * self.head_dim
+
+    @property
     def planes(self) -> list[Plane]:
-        return [Plane(name, self.kv_heads, self.head_dim) for name in ("k", "v")]
+        """A latent row is a key whose leading channels are its value."""
+        planes = [
+            Plane(name, self.kv_heads, self.head_dim) for name in ("k" if self.latent else "kv")
+        ]
+        if self.indexer:
+            planes.append(Plane("index", 1, self.indexer.dim, layers=len(self.indexer.layers)))
+        return planes

@@ -10,8 +10,9 @@ from .checkpoint import Checkpoint
 from .config import DecoderConfig
 from .decoder import Decoder
 from .families import Names, parse_config
+from .loader import Loader
+from .tensors import random_tensors, stored_tensors
 from .tokenizer import Tokenizer
-from .weights import assemble, random_tensors, stored_tensors
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,14 @@ class Model(Outline):
     decoder: Decoder
 
     @classmethod
-    def load(cls, outline: Outline, kernels: Kernels) -> Self:
-        config, names, placement = outline.config, outline.names, (outline.device, outline.dtype)
+    def load(cls, outline: Outline, kernels: Kernels, quantizes: bool = False) -> Self:
+        config, names, device = outline.config, outline.names, outline.device
         if outline.checkpoint:
-            source = stored_tensors(outline.checkpoint.weight_files(), names, *placement)
+            source = stored_tensors(outline.checkpoint.weight_files(), names, device)
         else:
-            source = random_tensors(*placement)
-        weights = assemble(config, names, source, kernels)
-        return cls(**vars(outline), decoder=Decoder(config, weights, kernels))
+            source = random_tensors(device)
+        loader = Loader(config, names, source, kernels, outline.dtype, quantizes)
+        return cls(**vars(outline), decoder=Decoder(loader))
 
 
 def _choose_dtype(asked: str, config: dict[str, Any], device: torch.device) -> torch.dtype:

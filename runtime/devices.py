@@ -85,7 +85,7 @@ def load_weights(outline: Outline, placement: Placement) -> Model:
     kernels = choose_kernels(placement.backend, outline.device)
     release_memory()
     with device_failures(), checkpoint_failures(outline.name):
-        return Model.load(outline, kernels)
+        return Model.load(outline, kernels, quantizes=placement.quantization == "fp8")
 
 
 def load_model(name: str, placement: Placement, shape: dict[str, Any] | None = None) -> Model:

@@ -8,15 +8,16 @@ from typing import Any, Self
 
 import msgspec
 
+from ..models.costs import layer_bytes
 from ..models.model import Model
-from .devices import describe, device_failures, load_model, peak_memory
+from .devices import describe, device_failures, load_weights, peak_memory, read_outline
 from .errors import SetupError
-from .execution.cache import Cache, count_pages, token_bytes
+from .execution.cache import Cache, count_pages, entry_planes, token_bytes
 from .execution.runner import Runner
 from .generating.intake import Intake
 from .job import Job
 from .jobs.rows import Request, Result
-from .modes import build_mode
+from .modes import build_mode, settle_mode
 from .planning.pages import PagePool
 from .planning.scheduler import Limits, Scheduler
 from .planning.tally import Tally
@@ -39,7 +40,8 @@ class Engine:
 
     def __init__(self, model: Model, options: Options, load_s: float = 0.0) -> None:
         began = time.perf_counter()
-        decoder, capacity = model.decoder, options.capacity
+        options = settle_mode(options, model.config)
+        decoder, capacity, layers = model.decoder, options.capacity, model.config.layers
         usual = DEFAULT_LIMITS[decoder.device.type]
         self.model, self._options = model, options
         self.intake = Intake(model, options)
@@ -47,14 +49,16 @@ class Engine:
         self._limits = limits = Limits(
             capacity.max_num_seqs or usual.seats,
             capacity.max_num_batched_tokens or usual.step_tokens,
-            usual.riding_tokens if decoder.layer_bytes >= RIDING_LAYER_BYTES else 0,
+            usual.riding_tokens if layer_bytes(decoder) >= layers * RIDING_LAYER_BYTES else 0,
         )
         self._policy, selector = build_mode(options, decoder, self.max_len, limits.step_tokens)
         drafts = self._policy.most_drafts
 
-        entries, summaries = model.config.planes, selector.planes if selector else []
+        entries = entry_planes(model.config, options.placement.kv_cache_dtype)
+        summaries = selector.planes if selector else []
         planes, dtype = entries + summaries, model.dtype
-        self._summary_share = token_bytes(summaries, dtype) / token_bytes(entries, dtype)
+        self.entry_planes = entries
+        self._summary_share = token_bytes(summaries, dtype, 1) / token_bytes(entries, dtype, 1)
         page_size = max(PAGE_SIZES[decoder.device.type], selector.stretch if selector else 1)
         pages = count_pages(decoder, planes, page_size, capacity, limits, self.max_len, drafts)
         self.pool = PagePool(pages, page_size, capacity.prefix_caching)
@@ -70,11 +74,16 @@ class Engine:
         self._reset_stats()
 
     @classmethod
-    def load(cls, model: str | Path, *, preset: str | Path = "sparse", **settings: Any) -> Self:
-        """Load a hub name or a folder. Settings are `gen run`'s flags, with underscores."""
+    def load(cls, model: str | Path, *, preset: str | Path | None = None, **settings: Any) -> Self:
+        """Load a hub name or a folder. Settings are `gen run`'s flags, with underscores.
+
+        The default preset is `sparse`, or `dense` for a model with an indexer of its own.
+        """
         began = time.perf_counter()
         options = Options.for_job(preset, settings)
-        loaded = load_model(str(model), options.placement)
+        outline = read_outline(str(model), options.placement)
+        options = settle_mode(options, outline.config)
+        loaded = load_weights(outline, options.placement)
         return cls(loaded, options, time.perf_counter() - began)
 
     def generate(self, requests: Iterable[Request]) -> Iterator[Result]:
@@ -149,6 +158,8 @@ class Engine:
         settings = {
             "preset": options.name,
             "dtype": str(decoder.dtype).removeprefix("torch."),
+            **options.placement.precision,
+            **({"quantization": "fp8"} if decoder.config.fp8_block else {}),
             **msgspec.structs.asdict(self.intake.sampling),
             **(msgspec.structs.asdict(options.sparsity) if options.mode != "dense" else {}),
             "max_model_len": self.max_len,

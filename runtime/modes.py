@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ..kernels.backend import Kernels
+from ..models.batch import Plane
 from ..models.config import DecoderConfig
+from ..models.costs import layer_bytes, step_bytes, token_weights
 from ..models.decoder import Decoder
 from .errors import SetupError
-from .execution.cache import token_bytes
+from .execution.cache import entry_planes, token_bytes
 from .execution.selectors import LowBitSelector, MinMaxSelector, Selector
 from .planning.drafting import StepCosts
 from .planning.policies import Dense, Lossless, Policy, Rectified
@@ -30,6 +34,24 @@ PACES = {
     "cuda": Pace(48 << 20, 48 << 20, scoring=1.4, free_tokens=256, free_queries=128),
     "cpu": Pace(4 << 20, 8 << 20, scoring=16, free_tokens=10, free_queries=19),
 }
+
+
+def settle_mode(options: Options, config: DecoderConfig) -> Options:
+    """A model with an indexer runs only as it was trained, which is then the default."""
+    if not config.indexer or options.mode == "dense":
+        return options
+    if options.is_default:
+        return replace(options, name="dense", mode="dense")
+    raise SetupError(
+        f"{options.mode} mode cannot run on this model: its own trained indexer already picks the "
+        f"{config.indexer.tokens:,} tokens that a query reads; name no mode, or --dense"
+    )
+
+
+def settle_modes(modes: list[Options], config: DecoderConfig) -> list[Options]:
+    """For modes that are set beside dense: a default that comes to the same is left out."""
+    settled = (settle_mode(options, config) for options in modes)
+    return [options for options in settled if not (options.is_default and options.mode == "dense")]
 
 
 def build_selector(
@@ -58,17 +80,22 @@ def build_mode(
             f"{sparsity.draft_tokens} drafts are checked in one step with the token before them; "
             "raise --max-num-batched-tokens or lower --draft-tokens"
         )
-    return Lossless(sparsity, _step_costs(decoder, selector), step_tokens), selector
+    entries = entry_planes(decoder.config, options.placement.kv_cache_dtype)
+    return Lossless(sparsity, _step_costs(decoder, entries, selector), step_tokens), selector
 
 
-def _step_costs(decoder: Decoder, selector: Selector) -> StepCosts:
+def _step_costs(decoder: Decoder, entries: list[Plane], selector: Selector) -> StepCosts:
     config, dtype, pace = decoder.config, decoder.dtype, PACES[decoder.device.type]
     thinned = config.windows.count(None)
+    # The paces are for plain weights and heads. These are the bytes read for each that is used.
+    per_weight = layer_bytes(decoder) / (token_weights(decoder) * dtype.itemsize)
+    channels = config.heads * (config.head_dim + config.value_dim)
+    per_channel = token_bytes(entries, dtype, layers=1) / (channels * dtype.itemsize)
     return StepCosts(
-        weights=decoder.weight_bytes + config.layers * pace.layer_bytes,
+        weights=step_bytes(decoder) + config.layers * pace.layer_bytes,
         selection=thinned * pace.selection_bytes,
-        cached_token=thinned * token_bytes(config.planes, dtype),
-        scored_token=thinned * token_bytes(selector.planes, dtype) * pace.scoring,
-        free_tokens=pace.free_tokens,
-        free_queries=max(1, pace.free_queries * config.kv_heads / config.heads),
+        cached_token=token_bytes(entries, dtype, thinned),
+        scored_token=token_bytes(selector.planes, dtype, thinned) * pace.scoring,
+        free_tokens=pace.free_tokens * per_weight,
+        free_queries=max(1, pace.free_queries * per_channel),
     )

@@ -96,6 +96,13 @@ class Placement(Settings, frozen=True):
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     backend: Literal["auto", "triton", "torch"] = "auto"
+    quantization: Literal["fp8"] | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+
+    @property
+    def precision(self) -> dict[str, Any]:
+        """The settings that quantise, which change the output."""
+        return {"quantization": self.quantization, "kv_cache_dtype": self.kv_cache_dtype}
 
 
 SETTING_NAMES = {name for group in Settings.__subclasses__() for name in group.__struct_fields__}
@@ -120,9 +127,12 @@ class Options(Struct, frozen=True, kw_only=True):
     sampling: dict[str, Any]  # only what was set: the checkpoint supplies the rest
     capacity: Capacity
     placement: Placement
+    is_default: bool = False  # no mode was asked for, so the model may decide
 
     @classmethod
-    def resolve(cls, preset: str | Path, flags: dict[str, Any]) -> Self:
+    def resolve(cls, preset: str | Path | None, flags: dict[str, Any]) -> Self:
+        if preset is None:
+            return msgspec.structs.replace(cls.resolve("sparse", flags), is_default=True)
         if unknown := set(flags) - SETTING_NAMES:
             raise SetupError(f"there is no setting named {unknown.pop()!r}")
         flags = {name: value for name, value in flags.items() if value is not None}
@@ -134,6 +144,9 @@ class Options(Struct, frozen=True, kw_only=True):
             msgspec.convert(stored.sampling, Sampling, strict=False)
         except msgspec.ValidationError as error:
             raise SetupError(f"preset {preset}: {explain(error)}") from None
+        for name, kind in (("quantization", "weights"), ("kv_cache_dtype", "cache")):
+            if flags.get(name, "fp8") not in ("fp8", getattr(Placement(), name)):
+                raise SetupError(f"{name} {flags[name]!r} is not supported; for the {kind}, fp8 is")
         try:
             Sampling().updated(flags)
             sampling = {name: flags[name] for name in Sampling.__struct_fields__ if name in flags}
@@ -149,7 +162,7 @@ class Options(Struct, frozen=True, kw_only=True):
             raise SetupError(f"bad setting {explain(error)}") from None
 
     @classmethod
-    def for_job(cls, preset: str | Path, flags: dict[str, Any]) -> Self:
+    def for_job(cls, preset: str | Path | None, flags: dict[str, Any]) -> Self:
         """As `resolve`, for flags that are meant for this preset alone."""
         options = cls.resolve(preset, flags)
         if options.mode == "dense" and (idle := flags.keys() & Sparsity.__struct_fields__):

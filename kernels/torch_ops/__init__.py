@@ -3,6 +3,8 @@
 from .attention import decode, extend, prefill, short_pass, sparse_decode
 from .blocks import score_blocks, summarize_blocks, top_blocks
 from .codes import encode_keys, score_codes
+from .experts import mix_experts, route
+from .indexer import score_tokens, top_tokens
 from .layers import (
     activate,
     activated_linear,
@@ -11,6 +13,7 @@ from .layers import (
     linear_in_parts,
     prepare_linear,
     rotate_and_cache,
+    rotate_and_cache_row,
 )
 from .sampling import sample, verify
 from .steering import steer
@@ -24,16 +27,21 @@ __all__ = [
     "extend",
     "linear",
     "linear_in_parts",
+    "mix_experts",
     "prefill",
     "prepare_linear",
     "rotate_and_cache",
+    "rotate_and_cache_row",
+    "route",
     "sample",
     "score_blocks",
     "score_codes",
+    "score_tokens",
     "short_pass",
     "sparse_decode",
     "steer",
     "summarize_blocks",
     "top_blocks",
+    "top_tokens",
     "verify",
 ]

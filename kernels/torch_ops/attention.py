@@ -1,4 +1,4 @@
-"""Attention over a paged cache. Decoding reads it in place; longer spans gather a copy."""
+"""Attention over a paged cache. Decoding reads it in place; FP8 and longer spans gather a copy."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import fp8
 from ..layout import Mask, PagedKV, Queries, Selection
 
 MOST_LOGITS = 1 << 17  # that decoding works on at once
@@ -44,7 +45,7 @@ def extend(
         begin = max(0, prefix + 1 - window) if window else 0
         tokens = torch.arange(begin, kv_len, device=q.device)
         rows = _cache_rows(kv, kv.table[seat][None, None], kv.page_size, tokens[None, None])
-        k, v = (F.embedding(rows, plane.flatten(0, 2)) for plane in (kv.k, kv.v))
+        k, v = _gather(kv, rows, q.dtype)
         is_triangle = causal and prefix == 0 and not window and not mask
         visible = None
         if not is_triangle:
@@ -104,6 +105,9 @@ def _decode(
         tokens = end - lengths[members, None, None] + torch.arange(longest, device=q.device)
         # Padding repeats the last token: an unused slot may hold NaN, which no mask cancels.
         rows = _cache_rows(kv, units[members], unit_size, torch.minimum(tokens, end - 1))
+        if kv.k_scales is not None:
+            keys, values = _gather(kv, rows.flatten(), q.dtype)
+            rows = torch.arange(len(keys), device=q.device).view_as(rows)
         rows = rows.repeat_interleave(group, 1)  # [B, Hq, L]
         own = queries.first_rows[members]
         logits = _row_products((q[own] * scale).flatten(0, 1), keys, rows.flatten(0, 1))
@@ -112,6 +116,19 @@ def _decode(
             rows.flatten(0, 1), values, mode="sum", per_sample_weights=weights.flatten(0, 1)
         )
         out[own] = sums.unflatten(0, (len(own), -1))
+
+
+def _gather(kv: PagedKV, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The keys and values in these rows of the flattened planes."""
+
+    def read(plane: Tensor, scales: Tensor | None) -> Tensor:
+        entries = F.embedding(rows, plane.flatten(0, 2))
+        if scales is None:
+            return entries
+        return fp8.decode(entries).to(dtype).mul_(scales.flatten(0, 2)[rows])
+
+    k = read(kv.k, kv.k_scales)
+    return k, k[..., : kv.v.shape[3]] if kv.shares_rows else read(kv.v, kv.v_scales)
 
 
 def _row_products(q: Tensor, keys: Tensor, rows: Tensor) -> Tensor:

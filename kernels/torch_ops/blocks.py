@@ -3,17 +3,27 @@
 import torch
 from torch import Tensor
 
+from .. import fp8
 from ..layout import PagedKV, Queries, Selection
 
 
 def summarize_blocks(
-    k: Tensor, bounds: Tensor, table: Tensor, seats: Tensor, blocks: Tensor
+    k: Tensor,
+    bounds: Tensor,
+    table: Tensor,
+    seats: Tensor,
+    blocks: Tensor,
+    k_scales: Tensor | None = None,
 ) -> None:
     per_page = bounds.shape[3]
     pages, places = table[seats, blocks // per_page], blocks % per_page
-    for layer_keys, layer_bounds in zip(k, bounds, strict=True):
-        keys = layer_keys.unflatten(2, (per_page, -1))[pages, :, places]  # [N, Hkv, block, D]
-        layer_bounds[pages, :, places] = torch.cat([keys.amin(2), keys.amax(2)], -1)
+    size = k.shape[3] // per_page
+    tokens = places[:, None] * size + torch.arange(size, device=k.device)
+    for layer, layer_bounds in enumerate(bounds):
+        scales = None if k_scales is None else k_scales[layer]
+        index = pages[:, None], slice(None), tokens
+        keys = fp8.cached(k[layer], scales, index, bounds.dtype)  # [N, block, Hkv, D]
+        layer_bounds[pages, :, places] = torch.cat([keys.amin(1), keys.amax(1)], -1)
 
 
 def score_blocks(q: Tensor, kv: PagedKV, bounds: Tensor, queries: Queries) -> Tensor:

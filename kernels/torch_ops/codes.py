@@ -3,13 +3,20 @@
 import torch
 from torch import Tensor
 
+from .. import fp8
 from ..layout import KeyCodes, PagedKV, Queries
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 def encode_keys(
-    k: Tensor, copy: KeyCodes, table: Tensor, seats: Tensor, stretches: Tensor, ends: Tensor
+    k: Tensor,
+    copy: KeyCodes,
+    table: Tensor,
+    seats: Tensor,
+    stretches: Tensor,
+    ends: Tensor,
+    k_scales: Tensor | None = None,
 ) -> None:
     per_page, levels = k.shape[3] // copy.stretch, 1 << copy.bits
     pages, places = table[seats, stretches // per_page], stretches % per_page
@@ -18,9 +25,11 @@ def encode_keys(
         last
     )
     shifts = _shifts(copy)
-    for layer_keys, words, bins in zip(k, copy.words, copy.bins, strict=True):
-        keys = layer_keys[pages[:, None], :, tokens].transpose(1, 2)  # [N, Hkv, stretch, D]
-        keys = keys.float().clamp_(-FLOAT16_MAX, FLOAT16_MAX)
+    for layer, (words, bins) in enumerate(zip(copy.words, copy.bins, strict=True)):
+        scales = None if k_scales is None else k_scales[layer]
+        keys = fp8.cached(k[layer], scales, (pages[:, None], slice(None), tokens), torch.float32)
+        keys = keys.transpose(1, 2).float()  # [N, Hkv, stretch, D]
+        keys.clamp_(-FLOAT16_MAX, FLOAT16_MAX)
         low = keys.amin(2, keepdim=True)
         width = (keys.amax(2, keepdim=True) - low) / levels
         codes = keys.sub_(low).mul_(1 / width.clamp(min=1e-30)).short().clamp_(max=levels - 1)
@@ -51,7 +60,8 @@ def score_codes(
         pages, begin, end = kv.table[seat], sink_blocks * block_size, scored * block_size
         estimated = _estimated_logits(group, copy, pages[: -(-end // page_size)])[..., begin:end]
         forced = torch.tensor([*range(begin), *range(end, kv_len)], device=q.device)
-        keys = kv.k[pages[forced // page_size], :, forced % page_size].float()  # [L, Hkv, D]
+        slots = pages[forced // page_size], slice(None), forced % page_size
+        keys = fp8.cached(kv.k, kv.k_scales, slots, torch.float32).float()  # [L, Hkv, D]
         shares = torch.cat([estimated, group @ keys.permute(1, 2, 0)], 2).softmax(2).sum(1)
         by_block = shares[:, : end - begin].unflatten(1, (-1, block_size))
         scores[index, :, sink_blocks:scored] = by_block.sum(2)

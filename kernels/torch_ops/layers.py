@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import fp8
 from ..layout import Activation, Linear, Norm, PagedKV
 
 USUAL_TOKENS = 32  # a hint for oneDNN; any number of tokens works
@@ -30,10 +31,20 @@ def rotate_and_cache(
         q, k = _normalized(q, head_norms[0]), _normalized(k, head_norms[1])
     if angles is not None:
         q, k = _rotated(q, angles), _rotated(k, angles)
-    pages, places = slots // kv.page_size, slots % kv.page_size
-    kv.k[pages, :, places] = k
-    kv.v[pages, :, places] = v
+    _store(k, kv.k, kv.k_scales, slots)
+    _store(v, kv.v, kv.v_scales, slots)
     return q.contiguous()
+
+
+def rotate_and_cache_row(
+    q: Tensor, row: Tensor, norm: Norm, kv: PagedKV, slots: Tensor, angles: Tensor
+) -> None:
+    normed = len(norm.weight)
+    k = torch.cat([_normalized(row[:, :normed], norm), row[:, normed:]], 1)[:, None]
+    for x in (q, k):
+        turning = x[..., -angles.shape[1] :]
+        turning.copy_(_rotated(turning, angles))
+    _store(k, kv.k, kv.k_scales, slots)
 
 
 def add_norm(residual: Tensor, parts: Tensor | None, norm: Norm) -> Tensor:
@@ -52,7 +63,8 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 def prepare_linear(layer: Linear) -> Linear:
     """On the CPU, oneDNN's blocked layout halves the time of a product with few tokens."""
     weight = layer.weight
-    if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    is_plain = weight.is_cpu and weight.dtype == torch.float32 and weight.ndim == 2
+    if is_plain and torch.backends.mkldnn.is_available():
         return Linear(torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_TOKENS), layer.bias)
     return layer
 
@@ -60,7 +72,7 @@ def prepare_linear(layer: Linear) -> Linear:
 def linear(x: Tensor, layer: Linear) -> Tensor:
     if layer.weight.is_mkldnn:
         return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
-    return F.linear(x, layer.weight, layer.bias)
+    return F.linear(x, fp8.widened(layer, x.dtype).weight, layer.bias)
 
 
 def linear_in_parts(x: Tensor, layer: Linear) -> Tensor:
@@ -69,6 +81,13 @@ def linear_in_parts(x: Tensor, layer: Linear) -> Tensor:
 
 def activated_linear(x: Tensor, layer: Linear, activation: Activation, gated: bool) -> Tensor:
     return activate(linear(x, layer), activation, gated)
+
+
+def _store(rows: Tensor, plane: Tensor, scales: Tensor | None, slots: Tensor) -> None:
+    pages, places = slots // plane.shape[2], slots % plane.shape[2]
+    if scales is not None:
+        rows, scales[pages, :, places] = fp8.quantize_rows(rows)
+    plane[pages, :, places] = rows
 
 
 def _normalized(x: Tensor, norm: Norm) -> Tensor:

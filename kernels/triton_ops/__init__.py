@@ -2,14 +2,19 @@
 
 from .attention.decode import decode, sparse_decode
 from .attention.extend import extend, prefill, short_pass
-from .layers.linear import activated_linear, linear, linear_in_parts, prepare_linear
+from .layers.experts import mix_experts
+from .layers.latent import rotate_and_cache_row
+from .layers.linear import activated_linear, linear, linear_in_parts
+from .layers.matrix import prepare_linear
 from .layers.pointwise import activate, add_norm
 from .layers.rope import rotate_and_cache
+from .layers.routing import route
 from .sampling.drawing import sample
 from .sampling.steering import steer
 from .sampling.verification import verify
 from .selection.blocks import score_blocks, summarize_blocks, top_blocks
 from .selection.codes import encode_keys, score_codes
+from .selection.indexer import score_tokens, top_tokens
 
 __all__ = [
     "activate",
@@ -20,16 +25,21 @@ __all__ = [
     "extend",
     "linear",
     "linear_in_parts",
+    "mix_experts",
     "prefill",
     "prepare_linear",
     "rotate_and_cache",
+    "rotate_and_cache_row",
+    "route",
     "sample",
     "score_blocks",
     "score_codes",
+    "score_tokens",
     "short_pass",
     "sparse_decode",
     "steer",
     "summarize_blocks",
     "top_blocks",
+    "top_tokens",
     "verify",
 ]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from ...models.batch import Plane
+from ...models.costs import step_bytes, token_weights
 from ...models.decoder import Decoder
 from .report import Ceilings
 from .timing import seconds_per_call
@@ -20,27 +22,51 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     return Ceilings(2 * source.nbytes / copy_s, 2 * side**3 / product_s)
 
 
-def _layer_weights(decoder: Decoder) -> int:
-    return decoder.config.layers * decoder.layer_bytes // decoder.dtype.itemsize
+def _keys_seen(tokens: int, reach: int | None) -> int:
+    """By the first `tokens` queries of a sequence, of which each sees at most `reach`."""
+    reach = min(tokens, reach or tokens)
+    return reach * (reach + 1) // 2 + (tokens - reach) * reach
 
 
-def _keys_seen(decoder: Decoder, tokens: int) -> int:
-    """By the first `tokens` queries of a sequence, summed over the layers."""
-    reaches = (min(tokens, window or tokens) for window in decoder.config.windows)
-    return sum(reach * (reach + 1) // 2 + (tokens - reach) * reach for reach in reaches)
+def _keys_attended(decoder: Decoder, tokens: int) -> int:
+    """Summed over the layers."""
+    config = decoder.config
+    reaches = [config.indexer.tokens] * config.layers if config.indexer else config.windows
+    return sum(_keys_seen(tokens, reach) for reach in reaches)
+
+
+def _keys_scored(decoder: Decoder, tokens: int) -> int:
+    """By the indexers, which are idle until there are more keys than they pick."""
+    if not (indexer := decoder.config.indexer):
+        return 0
+    idle = min(tokens, indexer.tokens)
+    return len(indexer.layers) * (_keys_seen(tokens, None) - _keys_seen(idle, None))
 
 
 def prefill_floor_s(decoder: Decoder, prompts: Sequence[int], ceilings: Ceilings) -> float:
     """Matrix work at the matrix rate."""
-    config = decoder.config
-    attention = 4 * config.heads * config.head_dim * sum(_keys_seen(decoder, n) for n in prompts)
-    return (2 * _layer_weights(decoder) * sum(prompts) + attention) / ceilings.flops_per_s
+    config, indexer = decoder.config, decoder.config.indexer
+    products = token_weights(decoder) * sum(prompts)
+    products += config.prefill_channels * sum(_keys_attended(decoder, n) for n in prompts)
+    if indexer:
+        products += indexer.heads * indexer.dim * sum(_keys_scored(decoder, n) for n in prompts)
+    return 2 * products / ceilings.flops_per_s
 
 
 def decode_floor_s(
-    decoder: Decoder, rows: list[tuple[int, int]], steps: int, ceilings: Ceilings
+    decoder: Decoder,
+    rows: list[tuple[int, int]],
+    steps: int,
+    ceilings: Ceilings,
+    planes: list[Plane] | None = None,
 ) -> float:
-    """Cache and weight bytes at the copy rate, for rows of (prompt tokens, decode steps)."""
-    keys = sum(_keys_seen(decoder, n + more) - _keys_seen(decoder, n) for n, more in rows)
-    cache = keys * sum(plane.heads * plane.width for plane in decoder.config.planes)
-    return (cache * decoder.dtype.itemsize + decoder.weight_bytes * steps) / ceilings.bytes_per_s
+    """Cache and weight bytes at the copy rate, for rows of (prompt tokens, decode steps).
+
+    planes: the cache as it is stored, if not in the model's dtype
+    """
+    total = steps * step_bytes(decoder, sum(more for _, more in rows) / max(steps, 1))
+    for plane in planes or decoder.config.planes:
+        read = _keys_scored if plane.name.startswith("index") else _keys_attended
+        keys = sum(read(decoder, n + more) - read(decoder, n) for n, more in rows)
+        total += keys * plane.heads * plane.width * (plane.dtype or decoder.dtype).itemsize
+    return total / ceilings.bytes_per_s

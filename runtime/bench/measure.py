@@ -45,7 +45,8 @@ def measure(
     # The fewest steps that could do it: rectification and waiting add to the time, not the count.
     steps = max(*row_steps, -(-sum(row_steps) // stats.settings["max_num_seqs"]))
 
-    timed_s, floor_s = median(seconds), decode_floor_s(decoder, rows, steps, ceilings)
+    timed_s = median(seconds)
+    floor_s = decode_floor_s(decoder, rows, steps, ceilings, engine.entry_planes)
     if workload.apart:
         job_s, decode_s = prefill_s + timed_s, timed_s
     else:

@@ -24,9 +24,20 @@ KINDS = {
         "_sum_shares",
         "_top",
         "top_blocks",
+        "top_tokens",
     ),
     "sampling": ("steer", "sample", "verify"),
-    "weights": ("_product", "linear", "gemm", "gemv", "nvjet", "cutlass", "splitK"),
+    "weights": (
+        "_product",
+        "linear",
+        "_widen",
+        "mix_experts",
+        "gemm",
+        "gemv",
+        "nvjet",
+        "cutlass",
+        "splitK",
+    ),
 }
 SMALL, GAPS = "small operations", "host gaps"
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
+from ...kernels import fp8
 from ..engine import Engine
 from ..errors import SetupError
 from ..jobs.rows import Request, Result
@@ -15,6 +16,8 @@ from ..planning.plan import Read, Span
 from ..planning.policies import Policy
 from ..planning.sequence import Sequence
 from ..planning.tally import Tally
+
+FILLED_PAGES = 256  # at a time
 
 
 @dataclass(frozen=True)
@@ -114,8 +117,14 @@ def run_apart(
 
 
 def _fill_cache(engine: Engine) -> None:
+    """With no large copy: the allocator would carve something lasting out of it, and pin it all."""
+    cache = engine.runner.cache
     with engine.runner.stream.active(), torch.inference_mode():
         for declared in engine.model.config.planes:
-            plane = engine.runner.cache.planes[declared.name]
-            plane[0].normal_()
-            plane[1:] = plane[0].clone()
+            plane, scales = cache.planes[declared.name], cache.scales(declared.name)
+            for first in range(0, plane.shape[1], FILLED_PAGES):
+                pages = slice(first, first + FILLED_PAGES)
+                values = torch.randn_like(plane[0, pages], dtype=engine.model.dtype)
+                if scales is not None:
+                    values, scales[:, pages] = fp8.quantize_rows(values)
+                plane[:, pages] = values

@@ -1,5 +1,6 @@
 """From what a user asked of `gen bench` to the workloads to run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ USUAL = {"cuda": "quick-gpu", "cpu": "cpu-gpt2"}
 @dataclass(frozen=True)
 class Choice:
     names: list[str]
-    presets: list[str]
+    presets: Sequence[str | None]  # None: the default mode
     settings: dict[str, Any]
     model: str | None
     shape: str | None

@@ -8,6 +8,7 @@ import torch
 from ..devices import choose_device, describe
 from ..engine import Engine
 from ..jobs.rows import Request
+from ..modes import settle_modes
 from ..settings import Options, Placement
 from .floor import measure_ceilings
 from .measure import PROBE_STEPS, Extras, measure
@@ -40,5 +41,5 @@ def measure_modes(
     context = max(map(sum, lengths)) + PROBE_STEPS + 2
     model = load_subject(workload, modes[0].placement, context)
     requests = requests or random_requests(lengths, model.vocabulary)
-    for options in modes:
+    for options in settle_modes(modes, model.config):
         yield measure(name, workload, requests, Engine(model, options), ceilings, extras)

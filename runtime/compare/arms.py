@@ -9,15 +9,20 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from ..errors import SetupError, log
-from ..settings import Options, Preset, Sparsity, read_preset
+from ..settings import Options, Placement, Preset, Sparsity, read_preset
 from .report import Report
 
 MOST_ARMS = 64
+QUANTIZED_DENSE = "dense-fp8"
 
 
 def build_arms(presets: list[str], settings: dict[str, Any], sweeps: list[str]) -> list[Options]:
-    """Dense first. Every other preset is an arm for each combination of the swept values."""
+    """Dense first. Every other preset is an arm for each combination of the swept values.
+
+    The first is never quantised. If the others are, dense is one of them too.
+    """
     swept = _parse_sweeps(sweeps, settings)
+    is_default = not presets and not swept
     if not presets or (swept and presets == ["dense"]):
         presets = ["sparse"]
     presets = [preset for preset in presets if preset != "dense"]
@@ -25,14 +30,17 @@ def build_arms(presets: list[str], settings: dict[str, Any], sweeps: list[str]) 
         raise SetupError(f"that makes more than {MOST_ARMS} arms; sweep fewer values")
 
     dense = Options.resolve("dense", settings)
-    arms = {dense.name: dense}
+    plain = replace(dense.placement, **Placement().precision)
+    arms = {dense.name: replace(dense, placement=plain)}
+    if plain != dense.placement:
+        arms[QUANTIZED_DENSE] = replace(dense, name=QUANTIZED_DENSE)
     for preset in presets:
         if ignored := read_preset(preset).sampling.keys() - settings.keys():
             names = ", ".join(sorted(ignored))
             log.warning("all arms sample alike, so %s's %s will not apply", preset, names)
         for values in product(*swept.values()):
             changes = dict(zip(swept, values, strict=True))
-            options = Options.resolve(preset, settings | changes)
+            options = Options.resolve(None if is_default else preset, settings | changes)
             labels = (f"{name.replace('_', '-')}={value}" for name, value in changes.items())
             name = " ".join([options.name, *labels])
             if name in arms:
@@ -61,7 +69,7 @@ def fastest_within(report: Report, max_kl: float) -> str:
     speeds = {
         name: arm.speedup or 0.0
         for name, arm in report.modes.items()
-        if name == "dense" or (arm.sparse_tokens and arm.fed_sparse_tokens)
+        if arm.mode == "dense" or (arm.sparse_tokens and arm.fed_sparse_tokens)
         if arm.kl_mean <= max_kl
     }
     return max(speeds, key=speeds.__getitem__)

@@ -1,10 +1,11 @@
-"""Runs the arms of a comparison on one model, with one engine alive at a time."""
+"""Runs the arms of a comparison, with one engine and one copy of the weights alive at a time."""
 
 from typing import BinaryIO
 
 from msgspec.structs import replace
 
-from ...models.model import Model
+from ...models.model import Model, Outline
+from ..devices import load_weights
 from ..engine import Engine
 from ..errors import RowError, SetupError
 from ..jobs.rows import Failure, Request, Result
@@ -24,7 +25,7 @@ WARM_UP_TOKENS = 40  # past a rectification
 class Comparison:
     def __init__(
         self,
-        model: Model,
+        outline: Outline,
         dense: Options,
         rows: list[Request | Result] | None,
         spool: BinaryIO,
@@ -33,10 +34,11 @@ class Comparison:
         limit: int | None = None,
     ) -> None:
         """Runs the dense arm. Without `rows`, on at most `limit` built-in tasks."""
-        assert model.tokenizer, "a checkpoint comes with a tokenizer"
-        self._model, self._tokenizer, self._dense_options = model, model.tokenizer, dense
+        assert outline.tokenizer, "a checkpoint comes with a tokenizer"
+        self._outline, self._tokenizer, self._dense_options = outline, outline.tokenizer, dense
+        self._loaded: dict[str | None, Model] = {}  # by its quantisation
         self._left_out: list[LeftOut] = []
-        engine = Engine(model, dense)
+        engine = self._engine(dense)
         if rows is None:
             self._cases = builtin_cases(engine, limit, dense.sampling.get("max_tokens"))
         else:
@@ -76,6 +78,13 @@ class Comparison:
         outcome = self._measure(replace(options, capacity=capacity), is_timed=False)
         self.report.noise_floor = replace(outcome, speedup=None, job_speedup=None)
 
+    def _engine(self, options: Options) -> Engine:
+        placement = options.placement
+        if placement.quantization not in self._loaded:
+            self._loaded.clear()
+            self._loaded[placement.quantization] = load_weights(self._outline, placement)
+        return Engine(self._loaded[placement.quantization], options)
+
     def _read(self, row: Request | Result, engine: Engine, rule: str | None) -> Case | None:
         if isinstance(row, Result):
             self._leave_out([row])
@@ -102,7 +111,7 @@ class Comparison:
         raise SetupError("".join(["there is no row to compare", *causes]))
 
     def _measure(self, options: Options, is_timed: bool) -> Outcome:
-        engine = Engine(self._model, options)
+        engine = self._engine(options)
         run = self._run_timed(engine) if is_timed else self._run_cold(engine)
         for result in run.results:
             if result.error:
@@ -112,7 +121,7 @@ class Comparison:
         return self._judge(run, fidelity, engine.stats.sparse_tokens)
 
     def _run_timed(self, engine: Engine) -> FreeRun:
-        device = self._model.decoder.device.type
+        device = self._outline.device.type
         if device == "cuda":
             longest = max(self._cases, key=lambda case: len(case.prompt)).request
             list(engine.generate([replace(longest, max_tokens=WARM_UP_TOKENS, ignore_eos=True)]))

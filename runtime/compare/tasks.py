@@ -8,6 +8,7 @@ import random
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
+from ...models.costs import token_weights
 from ...models.decoder import Decoder
 from ...models.tokenizer import Tokenizer
 from ..engine import Engine
@@ -105,7 +106,7 @@ def builtin_cases(engine: Engine, limit: int | None, max_tokens: int | None) -> 
 def _fitting_size(decoder: Decoder, max_len: int, max_tokens: int | None) -> Size:
     """The longest prompts that allow a row of each task, then as many rounds of them as fit."""
     config, device = decoder.config, decoder.device.type
-    largest, weights = LARGEST[device], decoder.layer_bytes // decoder.dtype.itemsize
+    largest, weights = LARGEST[device], token_weights(decoder)
     output = min(largest.output, max_len // 8) if max_tokens is None else max_tokens
     prompt, least = min(largest.prompt, max_len - output), max(SHORTEST_PROMPT, 2 * output)
     if prompt < least:
@@ -115,7 +116,7 @@ def _fitting_size(decoder: Decoder, max_len: int, max_tokens: int | None) -> Siz
         )
 
     def rounds(tokens: int) -> int:
-        flops = 2 * config.layers * tokens * (weights + tokens * config.heads * config.head_dim)
+        flops = tokens * (2 * weights + config.layers * tokens * config.prefill_channels)
         return int(PREFILL_FLOPS[device] / (3 * flops))
 
     while not rounds(prompt) and prompt > least:

@@ -23,7 +23,7 @@ class Head:
     def __init__(self, model: Model, seats: int, most_drafts: int, most_rows: int) -> None:
         self._decoder, self._vocabulary = model.decoder, model.vocabulary
         self._seats, self._keeps_drafts = seats, most_drafts > 0
-        embedding = model.decoder.weights.embedding  # for its dtype and device
+        embedding = model.decoder.embedding  # for its dtype and device
         self._draft_logits = embedding.new_empty(seats * most_drafts + 1, len(embedding))
         self.reports = embedding.new_zeros(most_rows, 1 + 2 * MOST_RIVALS, dtype=torch.float32)
 

@@ -153,6 +153,11 @@ class Packer:
             **{name: len(members) for name, members in self._groups.items()},
         )
 
+    @property
+    def extend_spans(self) -> Ints:
+        """[4, B]: first row, count, seat and cached length."""
+        return self._spans[:4, self._groups["extend"]]
+
     def write(self, buffer: Ints, shape: Shape, sampled_at: int) -> None:
         """Fill `buffer` for a shape at least as large as ours.
 

@@ -6,8 +6,11 @@ from torch import Tensor
 
 from ...kernels.backend import Kernels
 from ...kernels.layout import Norm, Queries
+from ...models.batch import LatentForms
 from .cache import Cache
+from .indexing import TokenChoice
 from .selectors import Selector
+from .unpacking import Unpacker
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,8 @@ class PagedReader:
     short: Queries | None
     kept: Tensor  # [len(sparse)] int32
     extend_ends: Tensor | None  # [len(extend)] int32, each span's last row, if no other has logits
+    unpacker: Unpacker | None  # serves `extend`, if the cache is compressed and no graph is in use
+    choice: TokenChoice | None  # serves every group, if the model has an indexer
 
     def write(
         self, layer: int, qkv: Tensor, angles: Tensor | None, head_norms: tuple[Norm, Norm] | None
@@ -40,6 +45,8 @@ class PagedReader:
             kernels.decode(
                 q, kv, replace(self.extend, first_rows=self.extend_ends), out, scale, window
             )
+        elif self.extend and self.unpacker:
+            self.unpacker.attend(kv, q, out, scale, window)
         elif self.extend:
             kernels.extend(q, kv, self.extend, out, scale, window)
         if self.short:
@@ -54,4 +61,29 @@ class PagedReader:
             layout = self.selector.sparsity.block_layout
             selection = kernels.top_blocks(scores, kv, self.sparse, self.kept, *layout)
             kernels.sparse_decode(q, kv, self.sparse, out, scale, selection)
+        return out
+
+    def write_row(
+        self, plane: str, layer: int, q: Tensor, row: Tensor, norm: Norm, angles: Tensor
+    ) -> None:
+        kv = (self.cache.indexers if plane == "index" else self.cache.layers)[layer]
+        self.kernels.rotate_and_cache_row(q, row, norm, kv, self.slots, angles)
+
+    def choose_tokens(self, indexer: int, q: Tensor, weights: Tensor) -> None:
+        assert self.choice, "a model with an indexer comes with a choice"
+        self.choice.choose(self.cache.indexers[indexer], q, weights)
+
+    def attend_latent(
+        self, layer: int, q: Tensor, forms: LatentForms, scale: float, is_last: bool
+    ) -> Tensor:
+        kv, unpacker = self.cache.layers[layer], self.unpacker
+        if self.choice:
+            return forms.emit(self.choice.attend(kv, forms.absorb(q), scale))
+        if not unpacker:
+            return forms.emit(self.attend(layer, forms.absorb(q), scale, None, is_last))
+        out = unpacker.attend_latent(kv, q, forms, scale)
+        if unpacker.others_end:
+            others = replace(self, extend=None, unpacker=None)
+            absorbed = others.attend_latent(layer, q[: unpacker.others_end], forms, scale, is_last)
+            out[unpacker.other_rows] = absorbed[unpacker.other_rows]
         return out

@@ -15,12 +15,14 @@ from ...models.batch import Batch
 from ...models.model import Model
 from ..planning.plan import Plan
 from ..planning.scheduler import Limits
-from .cache import Cache
+from .cache import Cache, needs_unpacking
 from .head import Head
+from .indexing import TokenChoice
 from .packing import Ints, Packer, Seats, Shape, packed_size, split_sections
 from .readers import PagedReader
 from .selectors import Selector
 from .streams import Immediate, Queued, download, upload
+from .unpacking import Unpacker
 
 # A larger step keeps the device busy for longer than the host takes to launch it.
 GRAPH_TOKENS = 2048
@@ -66,6 +68,8 @@ class Runner:
         self.pads = graphs
         self._decoder = model.decoder
         self._selector = selector
+        self._unpacks = needs_unpacking(model.config, cache.planes)
+        self._unpacker: Unpacker | None = None  # of the step being launched
         device = model.decoder.device
         is_cuda = device.type == "cuda"
 
@@ -82,7 +86,7 @@ class Runner:
         self._sampled = self._inputs[self._sampled_at :]
         self._seats = Seats(seats, cache.table.shape[1], cache.page_size, most_drafts)
         self._head = Head(model, seats, most_drafts, largest.logits)
-        embedding = model.decoder.weights.embedding  # for its dtype and device
+        embedding = model.decoder.embedding  # for its dtype and device
         # What the output head made each row of the last step's logits from.
         self.states = embedding.new_empty(largest.logits, embedding.shape[1])
         self._staging = cycle(
@@ -104,6 +108,12 @@ class Runner:
         with self.stream.active():
             self._update_tables(plan)
             self._inputs[:size].copy_(inputs[:size], non_blocking=True)
+            self._unpacker = None
+            if self._unpacks and shape.extend and not is_padded:
+                decoder, spans = self._decoder, packer.extend_spans
+                self._unpacker = Unpacker(
+                    decoder.kernels, spans, shape.tokens, self._seats, decoder.device
+                )
             if plan.scored:
                 flight.prompt_reports = download(self._forward_and_score(shape, plan))
                 stages = []
@@ -197,6 +207,10 @@ class Runner:
             return Queries(first_rows, counts, seats, kv_lens, longest) if len(counts) else None
 
         cache.table.view(-1)[entries] = pages
+        choice = None
+        if indexer := decoder.config.indexer:
+            seats = entries // cache.table.shape[1]
+            choice = TokenChoice(decoder.kernels, seats, positions, indexer.tokens)
         reader = PagedReader(
             kernels=decoder.kernels,
             cache=cache,
@@ -208,6 +222,8 @@ class Runner:
             short=group("short", shape.longest_short),
             kept=sections["sparse"][4],
             extend_ends=sections["extend"][5] if scored_rows is None else None,
+            unpacker=self._unpacker,
+            choice=choice,
         )
         states = decoder.forward(Batch(self._fed(sources), positions, rows, reader))
         if states is not None:

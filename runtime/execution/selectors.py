@@ -43,8 +43,8 @@ class MinMaxSelector:
         self._kernels = kernels
 
     def summarize(self, cache: Cache, seats: Tensor, stretches: Tensor, ends: Tensor) -> None:
-        planes = cache.planes
-        self._kernels.summarize_blocks(planes["k"], planes["bounds"], cache.table, seats, stretches)
+        k, bounds, scales = cache.planes["k"], cache.planes["bounds"], cache.scales("k")
+        self._kernels.summarize_blocks(k, bounds, cache.table, seats, stretches, scales)
 
     def score(self, cache: Cache, layer: int, q: Tensor, queries: Queries, scale: float) -> Tensor:
         bounds = cache.planes["bounds"][layer]
@@ -69,8 +69,8 @@ class LowBitSelector:
             )
 
     def summarize(self, cache: Cache, seats: Tensor, stretches: Tensor, ends: Tensor) -> None:
-        copy = self._copy(cache, slice(None))
-        self._kernels.encode_keys(cache.planes["k"], copy, cache.table, seats, stretches, ends)
+        k, copy, scales = cache.planes["k"], self._copy(cache, slice(None)), cache.scales("k")
+        self._kernels.encode_keys(k, copy, cache.table, seats, stretches, ends, scales)
 
     def score(self, cache: Cache, layer: int, q: Tensor, queries: Queries, scale: float) -> Tensor:
         kv, copy, sparsity = cache.layers[layer], self._copy(cache, layer), self.sparsity

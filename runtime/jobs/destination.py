@@ -12,7 +12,7 @@ import msgspec
 
 from ..errors import SetupError
 from ..stats import Stats
-from .progress import UNREADABLE, Progress, changed_settings
+from .progress import UNREADABLE, Progress, changed_settings, with_defaults
 from .writing import check_writable, replacing, write_json
 
 BY_CONTENT = {"input": "the input's rows", "model": "the model's files"}
@@ -95,6 +95,7 @@ class Destination:
         return stats
 
     def _check_same(self, path: Path | None, stored: dict[str, Any], job: dict[str, Any]) -> None:
+        stored = with_defaults(stored)
         changes = [
             BY_CONTENT.get(name) or f"{name} (was {_shown(stored[name])}, now {_shown(job[name])})"
             for name in changed_settings(stored, job)

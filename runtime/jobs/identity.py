@@ -22,6 +22,7 @@ def identify(source: Source, outline: Outline, options: Options) -> dict[str, An
         "limit": source.limit if source.limit == len(source) else None,
         **vars(source.reading),
         "dtype": str(outline.dtype).removeprefix("torch."),
+        **options.placement.precision,
         "mode": options.mode,
         **(asdict(options.sparsity) if options.mode != "dense" else {}),
         **asdict(options.sampling_over(outline.generation_config)),

@@ -19,6 +19,7 @@ import msgspec
 from msgspec import Struct
 
 from ..errors import SetupError
+from ..settings import Placement
 from .rows import Result, is_truncated, output_tokens
 from .writing import sync_folder
 
@@ -164,9 +165,14 @@ class Progress:
             os.fsync(self._file.fileno())
 
 
+def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """A job that says nothing of FP8 was run without it."""
+    return Placement().precision | stored
+
+
 def changed_settings(stored: dict[str, Any], job: dict[str, Any]) -> list[str]:
     """One that only one side has is of another mode, or is newer than the stored file."""
-    return [name for name, value in stored.items() if job.get(name, value) != value]
+    return [name for name, value in with_defaults(stored).items() if job.get(name, value) != value]
 
 
 def _open_locked(path: Path) -> BinaryIO:

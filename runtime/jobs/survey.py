@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from ...kernels.backend import Kernels
 from ...models.model import Outline
 from ..engine import DEFAULT_LIMITS
-from ..execution.cache import token_bytes
+from ..execution.cache import entry_planes, token_bytes
 from ..generating.intake import Intake
-from ..modes import build_selector
+from ..modes import build_selector, settle_mode
 from ..settings import Options
 from .rows import Request, Result
 from .source import Source
@@ -33,10 +33,13 @@ def survey(
     source: Source, outline: Outline, options: Options, on_bad_row: Callable[[Result], None]
 ) -> Survey:
     intake, config, capacity = Intake(outline, options), outline.config, options.capacity
-    selector = build_selector(options, config, Kernels("torch"), intake.max_len)
-    planes = config.planes + (selector.planes if selector else [])
+    selector = build_selector(
+        settle_mode(options, config), config, Kernels("torch"), intake.max_len
+    )
+    planes = entry_planes(config, options.placement.kv_cache_dtype)
+    planes += selector.planes if selector else []
     seats = capacity.max_num_seqs or DEFAULT_LIMITS[outline.device.type].seats
-    found = Survey(seats, config.layers * token_bytes(planes, outline.dtype), rows=len(source))
+    found = Survey(seats, token_bytes(planes, outline.dtype, config.layers), rows=len(source))
 
     def note_bad(result: Result) -> None:
         found.bad_rows += 1

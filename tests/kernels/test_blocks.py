@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from support.attention import assert_close, attention, make_case
+from support.fp8 import layered, with_fp8_cache
 from support.targets import GPU, on_both_backends
 
 
@@ -15,7 +16,10 @@ def summarized(target, case, block):
         for index in range((len(keys) - 1) // block)
     ]
     seats, blocks = (target.ints(column) for column in zip(*wanted, strict=True))
-    target.kernels.summarize_blocks(case.kv.k[None], bounds, case.kv.table, seats, blocks)
+    kv = case.kv
+    target.kernels.summarize_blocks(
+        kv.k[None], bounds, kv.table, seats, blocks, layered(kv.k_scales)
+    )
     return bounds[0]
 
 
@@ -63,6 +67,13 @@ def test_a_sparse_step_reads_the_best_blocks(target, heads, kv_heads, dim, block
         target, lengths, [1] * 4, heads, kv_heads, dim, dtype=dtype, page_size=page_size
     )
     check_sparse_step(target, case, block, kept=[1, 6, 3, 150 if target == GPU else 7])
+
+
+@on_both_backends
+@pytest.mark.parametrize("shape", [(14, 2, 128), (20, 1, 576, 512)])
+def test_a_sparse_step_over_fp8_and_latent_caches(target, shape):
+    case = with_fp8_cache(make_case(target, [3, 200], [1, 1], *shape, page_size=64))
+    check_sparse_step(target, case, 16, kept=[1, 6])
 
 
 @on_both_backends

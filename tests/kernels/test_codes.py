@@ -4,6 +4,7 @@ import torch
 from sparsegen.kernels.layout import KeyCodes
 from support.attention import make_case
 from support.codes import decoded, quantized
+from support.fp8 import layered, with_fp8_cache
 from support.targets import GPU, on_both_backends
 
 
@@ -20,7 +21,9 @@ def encoded(target, case, bits, stretch, block):
     ]
     columns = (target.ints(column) for column in zip(*wanted, strict=True))
     copy = KeyCodes(words, bins, bits, stretch)
-    target.kernels.encode_keys(case.kv.k[None], copy, case.kv.table, *columns)
+    target.kernels.encode_keys(
+        case.kv.k[None], copy, case.kv.table, *columns, layered(case.kv.k_scales)
+    )
     return KeyCodes(words[0], bins[0], bits, stretch)
 
 
@@ -73,6 +76,7 @@ def test_a_key_is_stored_as_the_centre_of_its_bin(target, bits):
         (14, 2, 128, "half", 2, 64, 16, 1, 2),
         (12, 1, 64, "half", 4, 64, 16, 0, 1),
         (2, 2, 13, torch.float32, 1, 16, 4, 5, 3),
+        (20, 1, 576, "half", 2, 64, 16, 1, 2),
         (3, 1, 80, "half", 2, 256, 256, 1, 1),
     ],
 )
@@ -95,6 +99,15 @@ def test_queries_and_keys_whose_products_overflow_float16(target):
 
     case = make_case(target, [300], [1], 4, 1, 32, page_size=64, edit=swell)
     check_scores(target, case, 4, 64, 16, scale=1e-7)
+
+
+@on_both_backends
+@pytest.mark.parametrize("shape", [(14, 2, 128), (16, 1, 576, 512)])
+def test_the_copy_of_an_fp8_cache(target, shape):
+    case = with_fp8_cache(make_case(target, [200], [1], *shape, dtype=target.half, page_size=64))
+    check_scores(target, case, 2, 64, 16)
+    actual = copied_keys(case, encoded(target, case, 4, 64, 16), 0, 16)
+    assert (actual - case.keys[0][:192].transpose(0, 1)).abs().max() < 0.3  # half a bin
 
 
 @pytest.mark.gpu

@@ -22,6 +22,6 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     assert [line for line in binaries if int(line[1]) > int(line[2])] == []
 
     source = "".join(path.read_text() for path in Path(triton_ops.__file__).parent.rglob("*.py"))
-    launched = set(re.findall(r" launch\(\s+(_\w+),", source))
-    left_to_cublas = set() if capability == 90 else {"_product", "_gated_product"}
+    launched = set(re.findall(r" launch\(\s*(_\w+),", source))
+    left_to_cublas = set() if capability == 90 else {"_gated_product"}
     assert {name for name, *_ in binaries} == launched - left_to_cublas

@@ -188,7 +188,7 @@ def test_unseeded_repeats_differ_and_a_rerun_does_not(tiny):
 def test_overflowing_logits_fail_their_row_alone(tiny):
     engine = load(tiny("llama"), max_tokens=4)
     expected = token_ids(engine, [[1, 2]])
-    engine.model.decoder.weights.embedding[255] = torch.inf
+    engine.model.decoder.embedding[255] = torch.inf
     broken, good = generate(engine, [[255], [1, 2]])
     assert (broken.error.code, [good.token_ids]) == ("non_finite_logits", expected)
 

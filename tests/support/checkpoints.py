@@ -26,7 +26,45 @@ SIZES = {
 }
 GROUPED = SIZES | {"num_key_value_heads": 2}
 STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+LATENT = SIZES | {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 24,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 2,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+}
+YARN = {
+    "rope_parameters": STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.707}
+}
+# With fewer heads, ReLU leaves many scores at exactly 0, and ties decide.
+INDEXED = LATENT | {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 8}
 CONFIGS = {
+    "deepseek-v2": ("deepseek_v2", LATENT | {"q_lora_rank": None, "attention_bias": True}),
+    "deepseek-v2-groups": ("deepseek_v2", LATENT | YARN | {"topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("deepseek_v3", LATENT | YARN | {"attention_bias": True}),
+    "deepseek-v3-halves": (
+        "deepseek_v3",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    ),
+    "deepseek-v32": ("deepseek_v32", INDEXED | YARN),
+    "glm-dsa": ("glm_moe_dsa", INDEXED | {"index_topk_pattern": "FSF"}),
+    "glm-lite": ("glm4_moe_lite", LATENT | {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        GROUPED
+        | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+        | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    ),
     "llama": ("llama", GROUPED),
     "llama-biased-tied": (
         "llama",
@@ -70,6 +108,9 @@ def save_tiny(name, folder, **save_options):
             # Norms start at 1 and biases at 0, where a mistake with either would not show.
             is_gain = parameter.ndim == 1 and parameter_name.endswith("weight")
             torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)
+        for buffer_name, buffer in model.named_buffers():
+            if buffer_name.endswith("e_score_correction_bias"):
+                buffer.normal_(std=0.1)
     model.save_pretrained(folder, **save_options)
     save_byte_tokenizer(folder)
     (Path(folder) / "chat_template.jinja").write_text(TEMPLATE)

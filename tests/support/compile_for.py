@@ -21,6 +21,7 @@ from sparsegen.kernels.layout import (
     Norm,
     PagedKV,
     Queries,
+    Routing,
     SteeringTables,
 )
 from sparsegen.kernels.triton_ops import launch
@@ -52,13 +53,14 @@ def ints(*shape):
     return torch.zeros(shape, dtype=torch.int32)
 
 
-def attention_arguments(heads, kv_heads, dim, value_dim, dtype, page_size=64):
-    k = torch.zeros(4, kv_heads, page_size, dim, dtype=dtype)
+def attention_arguments(heads, kv_heads, dim, value_dim, dtype):
+    k = torch.zeros(4, kv_heads, 64, dim, dtype=dtype)
+    v = k[..., :value_dim] if dim == 576 else k[..., :value_dim].clone()
     q, out = (torch.zeros(32, heads, width, dtype=dtype) for width in (dim, value_dim))
-    return q, PagedKV(k, k[..., :value_dim], ints(4, 4)), Queries(*ints(4, 4), longest=8), out, 1.0
+    return q, PagedKV(k, v, ints(4, 4)), Queries(*ints(4, 4), longest=8), out, 1.0
 
 
-def call_everything():
+def call_plain():
     half = torch.bfloat16
     for shape in [
         (128, 1, 576, 512, half),
@@ -100,9 +102,42 @@ def call_everything():
     ops.steer(logits, *ints(2, 4), SteeringTables(ints(4), *torch.zeros(2, 4), *ints(2, 4)))
 
 
+def call_fp8():
+    q, kv, queries, out, scale = attention_arguments(28, 4, 128, 128, torch.bfloat16)
+    codes, scales = kv.k.byte(), kv.k[..., :1].half()
+    kv = PagedKV(codes, codes.clone(), kv.table, scales, scales)
+    ops.rotate_and_cache(q, kv, ints(32), torch.zeros(32, 128), None)
+    ops.decode(q, kv, queries, out, scale)
+    ops.short_pass(q, kv, queries, out, scale)
+    layer = ops.prepare_linear(Linear(ints(512, 1088).byte(), None, torch.zeros(512, 9), 128))
+    for tokens in (14, 448, 4096):
+        ops.activated_linear(torch.zeros(tokens, 1088).bfloat16(), layer, "silu", gated=True)
+
+
+def call_deepseek():
+    half = torch.bfloat16
+    q, kv, queries, out, scale = attention_arguments(16, 1, 576, 512, half)
+    norm, angles = Norm(out[0, 0], None, 1e-6), torch.zeros(32, 64)
+    ops.rotate_and_cache_row(q, q[:, 0], norm, kv, ints(32), angles)
+    ops.decode(q, kv, queries, out, scale)
+    ops.score_codes(q, kv, KeyCodes(kv.k.short(), kv.k.half(), 2, 64), queries, 1.0, 16, 1, 2)
+    ops.extend(*attention_arguments(8, 8, 192, 128, half))
+    q, kv, *_ = attention_arguments(64, 1, 128, 128, half)
+    ops.top_tokens(ops.score_tokens(q, q[..., 0], kv, queries, 8), kv, queries, ints(4), 8)
+    stacks = (
+        Linear(torch.zeros(8, 256, 256, dtype=half)),
+        Linear(torch.zeros(8, 256, 128, dtype=half)),
+    )
+    for tokens in (4, 1024):
+        routes = ops.route(torch.zeros(tokens, 8), Routing(2, True, 2, 1), torch.zeros(8))
+        ops.mix_experts(torch.zeros(tokens, 256, dtype=half), *stacks, routes, "silu")
+
+
 if __name__ == "__main__":
     card = CARDS[int(sys.argv[1])]
     binaries = pretend(card)
-    call_everything()
+    call_plain()
+    call_fp8()
+    call_deepseek()
     for binary in binaries:
         print(binary.name, binary.metadata.shared, card.shared_bytes)

@@ -22,11 +22,10 @@ from .flash import (
     empty_softmax,
     find_owner,
     finish,
-    key_logits,
     load_queries,
-    load_values,
     merge_runs,
     page_rows,
+    read_tile,
     scan_width,
     store_rows,
 )
@@ -72,7 +71,7 @@ def _decode(
     units = selection.blocks if selection else kv.table
     launch(
         _attend_runs, (slices, shares), card,
-        q, kv.k, kv.v, out, partials, log_sums, arrivals,
+        q, kv.k, kv.k_scales, kv.v, kv.v_scales, out, partials, log_sums, arrivals,
         queries.first_rows, queries.seats, queries.kv_lens, len(queries),
         units, units.shape[-1], selection.kept if selection else None, scale * LOG2_E.value,
         UNIT=selection.block_size if selection else geo.page_size, WINDOW=window or 0,
@@ -110,7 +109,9 @@ def _visible_range(
 def _attend_runs(
     q: tl.tensor,
     k: tl.tensor,
+    k_scales: tl.tensor,
     v: tl.tensor,
+    v_scales: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
@@ -147,7 +148,7 @@ def _attend_runs(
 
     while cursor < stop:
         begin, end, tiles = _visible_range(kv_lens, kept, sequence, batch, UNIT, WINDOW, KEYS)
-        row = tl.load(first_rows + sequence) * ALL_HEADS + first_head
+        row = tl.load(first_rows + sequence).to(tl.int64) * ALL_HEADS + first_head
         listing = tl.load(seats + sequence) if kept is None else sequence * geo.kv_heads + head
         listed = units + listing * units_stride
         run_stop = tl.minimum(stop, sequence_start + tiles)
@@ -163,9 +164,9 @@ def _attend_runs(
                 rows = page_rows(listed, head, tile * KEYS, end, KEYS, geo)
             else:
                 rows = block_rows(listed, head, tokens, end, UNIT, geo)
-            logits = key_logits(queries, k, rows, valid, geo)
+            logits, values = read_tile(queries, (k, k_scales, v, v_scales), rows, valid, geo)
             logits = tl.where(valid[None, :], logits, float("-inf"))
-            softmax = absorb(softmax, logits, load_values(v, rows, valid, geo), scale)
+            softmax = absorb(softmax, logits, values, scale)
         output, log_sum = finish(softmax)
 
         if run_stop - cursor == tiles:

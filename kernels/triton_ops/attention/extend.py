@@ -23,12 +23,11 @@ from .flash import (
     empty_softmax,
     find_owner,
     finish,
-    key_logits,
     load_queries,
-    load_values,
     merge_runs,
     page_row,
     page_rows,
+    read_tile,
     scan_width,
     store_rows,
 )
@@ -121,14 +120,16 @@ def _extend(
         log_sums = q.new_empty(runs, dtype=torch.float32)
     if tiles.bulk_copy:
         k_tiles, v_tiles = _descriptor(kv.k, tiles.keys), _descriptor(kv.v, tiles.keys)
+    has_range = q.dtype != torch.float16 and not geo.is_fp8
     launch(
         _attend_tile, (row_tiles, geo.kv_heads, splits), card,
-        q, kv.k, kv.v, k_tiles, v_tiles, partials if short else out, log_sums,
+        q, kv.k, kv.k_scales, kv.v, kv.v_scales, k_tiles, v_tiles,
+        partials if short else out, log_sums,
         queries.first_rows, queries.counts, queries.seats, queries.kv_lens, len(queries),
         queries.longest, kv.table, kv.table.stride(0),
         mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E.value,
         CAUSAL=causal or bool(window), WINDOW=window or 0,
-        HOLD_PEAK=causal and not (short or window or mask) and q.dtype != torch.float16,
+        HOLD_PEAK=causal and not (short or window or mask) and has_range,
         ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries), geo=geo,
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
@@ -145,7 +146,9 @@ def _extend(
 def _attend_tile(
     q: tl.tensor,
     k: tl.tensor,
+    k_scales: tl.tensor,
     v: tl.tensor,
+    v_scales: tl.tensor,
     k_tiles: tl.tensor_descriptor,
     v_tiles: tl.tensor_descriptor,
     out: tl.tensor,
@@ -199,7 +202,8 @@ def _attend_tile(
     share = tl.cdiv(tl.cdiv(end, KEYS) - first, splits)
     first += split * share
     stop = tl.minimum(first + share, tl.cdiv(end, KEYS))
-    cache = k, v, pages, head, end
+    planes = k, k_scales, v, v_scales
+    cache = planes, pages, head, end
     last_seen = prefix + tokens if CAUSAL else tl.full([ROWS], -1, tl.int32) + end
     lines = None
     if mask is not None:
@@ -224,8 +228,7 @@ def _attend_tile(
             else:
                 every = tl.full([KEYS], True, tl.int1)
                 rows = page_rows(pages, head, step * KEYS, end, KEYS, geo)
-                logits = key_logits(queries, k, rows, every, geo)
-                values = load_values(v, rows, every, geo)
+                logits, values = read_tile(queries, planes, rows, every, geo)
             if HOLD_PEAK:
                 softmax = absorb_at_peak(softmax, logits, values, scale)
             else:
@@ -259,7 +262,7 @@ def _absorb_masked(
     geo: tl.constexpr,
 ) -> tl.tuple:
     """Take in the tiles of keys from `first` to `stop`, each row up to its `last_seen` key."""
-    k, v, pages, head, end = cache
+    planes, pages, head, end = cache
     for step in tl.range(first, stop, num_stages=1 if WINDOW == 0 and mask_lines is None else 2):
         keys = step * KEYS + tl.arange(0, KEYS)
         valid = keys < end
@@ -270,8 +273,8 @@ def _absorb_masked(
             places = mask_lines[:, None] + keys[None, :]
             visible &= tl.load(places, visible & live[:, None], other=0) != 0
         rows = page_rows(pages, head, step * KEYS, end, KEYS, geo)
-        logits = tl.where(visible, key_logits(queries, k, rows, valid, geo), float("-inf"))
-        softmax = absorb(softmax, logits, load_values(v, rows, valid, geo), scale)
+        logits, values = read_tile(queries, planes, rows, valid, geo)
+        softmax = absorb(softmax, tl.where(visible, logits, float("-inf")), values, scale)
     return softmax
 
 
@@ -290,7 +293,7 @@ def _merge_splits(
     HEADS: tl.constexpr = geo.kv_heads * geo.group
     pairs, sequence = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS), tl.program_id(1)
     live = pairs < tl.load(counts + sequence) * HEADS
-    rows = tl.load(first_rows + sequence) * HEADS + pairs
+    rows = tl.load(first_rows + sequence).to(tl.int64) * HEADS + pairs
     await_inputs()
     firsts = (sequence * longest * HEADS + pairs) * splits
     merged = merge_runs(partials, log_sums, firsts, live, splits, 1, geo)

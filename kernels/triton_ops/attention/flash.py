@@ -13,6 +13,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from ...layout import PagedKV, Queries
+from ..fp8 import decode
 from ..launch import dot, power_of_two
 
 # A finite floor for the running maximum, so that a row with nothing visible gives 0 and no NaN.
@@ -32,11 +33,14 @@ class Geometry:
     main: int  # channels in the first query-key product
     rest: int  # channels in the second, or 0: 576 is 512 + 64, not 1024
     value_tile: int
+    shares_rows: bool  # the values are the keys' main channels, and are loaded once
+    is_fp8: bool
 
     @classmethod
     def of(cls, q: Tensor, kv: PagedKV) -> Self:
         _, kv_heads, page_size, dim = kv.k.shape
         value_dim = kv.v.shape[3]
+        value_tile = max(16, power_of_two(value_dim))
         main, rest = max(16, power_of_two(dim)), 0
         if dim > 64 and dim - main // 2 <= main // 4:
             main, rest = main // 2, max(16, power_of_two(dim - main // 2))
@@ -49,7 +53,9 @@ class Geometry:
             value_stride=kv.v.stride(1) // page_size,
             main=main,
             rest=rest,
-            value_tile=max(16, power_of_two(value_dim)),
+            value_tile=value_tile,
+            shares_rows=kv.shares_rows and value_tile == main,
+            is_fp8=kv.k_scales is not None,
         )
 
 
@@ -115,11 +121,11 @@ def page_rows(
 
 @triton.jit
 def load_rows(
-    starts: tl.tensor, valid: tl.tensor, FIRST: tl.constexpr, TILE: tl.constexpr, DIM: tl.constexpr
+    starts: tl.tensor, valid: tl.tensor, first: tl.tensor, TILE: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
-    """Channels FIRST..FIRST + TILE of rows that are DIM wide, with zeros for padding."""
-    channels = FIRST + tl.arange(0, TILE)[None, :]
-    if FIRST + TILE > DIM:
+    """TILE channels from `first`, a multiple of it, of rows that are DIM wide; else zeros."""
+    channels = first + tl.arange(0, TILE)[None, :]
+    if DIM % TILE != 0:
         return tl.load(starts[:, None] + channels, valid[:, None] & (channels < DIM), other=0.0)
     else:
         return tl.load(starts[:, None] + channels, valid[:, None], other=0.0)
@@ -132,30 +138,62 @@ def store_rows(starts: tl.tensor, valid: tl.tensor, tile: tl.tensor, DIM: tl.con
 
 
 @triton.jit
+def load_operand(
+    starts: tl.tensor, valid: tl.tensor, first: tl.tensor, TILE: tl.constexpr, geo: tl.constexpr
+) -> tl.tensor:
+    """Queries in the type of their products: float16 over FP8, which widens to that in one step."""
+    tile = load_rows(starts, valid, first, TILE, geo.dim)
+    return tile.to(tl.float16) if geo.is_fp8 and tile.dtype == tl.bfloat16 else tile
+
+
+@triton.jit
 def load_queries(starts: tl.tensor, valid: tl.tensor, geo: tl.constexpr) -> tl.tuple:
-    main = load_rows(starts, valid, 0, geo.main, geo.dim)
+    main = load_operand(starts, valid, 0, geo.main, geo)
     if geo.rest > 0:
-        return main, load_rows(starts, valid, geo.main, geo.rest, geo.dim)
+        return main, load_operand(starts, valid, geo.main, geo.rest, geo)
     else:
         return main, main
 
 
 @triton.jit
-def key_logits(
-    queries: tl.tuple, k: tl.tensor, rows: tl.tensor, valid: tl.tensor, geo: tl.constexpr
+def load_cached(
+    cached: tl.tuple,
+    STRIDE: tl.constexpr,
+    first: tl.tensor,
+    TILE: tl.constexpr,
+    DIM: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> tl.tensor:
-    starts = k + rows * geo.dim
-    logits = tl.zeros([queries[0].shape[0], rows.shape[0]], tl.float32)
-    logits = dot(queries[0], tl.trans(load_rows(starts, valid, 0, geo.main, geo.dim)), logits)
-    if geo.rest > 0:
-        rest = load_rows(starts, valid, geo.main, geo.rest, geo.dim)
-        logits = dot(queries[1], tl.trans(rest), logits)
-    return logits
+    """`load_rows` from a plane, its scales or None, rows of it, and which of them are valid."""
+    rows, valid = cached[2], cached[3]
+    tile = load_rows(cached[0] + rows * STRIDE, valid, first, TILE, DIM)
+    if cached[1] is not None:
+        scales = tl.load(cached[1] + rows, valid, other=0.0)
+        return decode(tile).to(dtype) * scales.to(dtype)[:, None]
+    else:
+        return tile
 
 
 @triton.jit
-def load_values(v: tl.tensor, rows: tl.tensor, valid: tl.tensor, geo: tl.constexpr) -> tl.tensor:
-    return load_rows(v + rows * geo.value_stride, valid, 0, geo.value_tile, geo.value_dim)
+def read_tile(
+    queries: tl.tuple, planes: tl.tuple, rows: tl.tensor, valid: tl.tensor, geo: tl.constexpr
+) -> tl.tuple:
+    """Logits [ROWS, KEYS] and values [KEYS, Dv], from the planes k, k_scales, v and v_scales."""
+    dtype: tl.constexpr = queries[0].dtype
+    cached = planes[0], planes[1], rows, valid
+    keys = load_cached(cached, geo.dim, 0, geo.main, geo.dim, dtype)
+    logits = tl.zeros([queries[0].shape[0], rows.shape[0]], tl.float32)
+    logits = dot(queries[0], tl.trans(keys), logits)
+    if geo.rest > 0:
+        rest = load_cached(cached, geo.dim, geo.main, geo.rest, geo.dim, dtype)
+        logits = dot(queries[1], tl.trans(rest), logits)
+    if geo.shares_rows:
+        return logits, keys
+    else:
+        cached = planes[2], planes[3], rows, valid
+        return logits, load_cached(
+            cached, geo.value_stride, 0, geo.value_tile, geo.value_dim, dtype
+        )
 
 
 @triton.jit

@@ -34,8 +34,16 @@ def _is_tuned(geo: Geometry, element_bytes: int, card: Card) -> bool:
     return card.is_hopper and element_bytes == 2 and _row_bytes(geo, 2) <= 512
 
 
+def _is_latent(geo: Geometry, element_bytes: int, card: Card) -> bool:
+    return card.is_hopper and element_bytes == 2 and geo.shares_rows and geo.main == 512
+
+
 def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) -> AttentionTiles:
     rows = max(16, min(64, power_of_two(geo.group)))
+    if _is_latent(geo, element_bytes, card):
+        if rows <= 32:
+            return AttentionTiles(16, keys=32, warps=4, stages=3, resident=2)
+        return AttentionTiles(64, keys=64, warps=8, stages=2, resident=1)
     if rows > 16 or not _is_tuned(geo, element_bytes, card):
         return _fitted(geo, element_bytes, card, rows)
     if sparse:
@@ -44,9 +52,13 @@ def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) ->
 
 
 def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: bool) -> AttentionTiles:
+    if _is_latent(geo, element_bytes, card):
+        return AttentionTiles(64, keys=64, warps=8, stages=2, resident=1)
+    if card.is_hopper and element_bytes == 2 and 512 < _row_bytes(geo, 2) <= 1024:
+        return AttentionTiles(128, keys=64, warps=8, stages=2, resident=1)
     if not _is_tuned(geo, element_bytes, card):
         return _fitted(geo, element_bytes, card, rows=64)
-    if geo.page_size % 64 or not geo.dim == geo.value_dim == geo.main:
+    if geo.is_fp8 or geo.page_size % 64 or not geo.dim == geo.value_dim == geo.main:
         return AttentionTiles(64, keys=64, warps=4, stages=3, resident=2)
     if short:
         return AttentionTiles(64, keys=64, warps=4, stages=3, resident=2, bulk_copy=True)

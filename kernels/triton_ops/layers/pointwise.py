@@ -76,7 +76,8 @@ def _add_norm(
     x = tl.load(residual + places, real, other=0.0).to(tl.float32)
     if PARTS > 0:
         for part in tl.static_range(PARTS):
-            x += tl.load(parts + part * tl.num_programs(0) * WIDTH + places, real, other=0.0)
+            first = part * tl.num_programs(0).to(tl.int64) * WIDTH
+            x += tl.load(parts + first + places, real, other=0.0)
         x = x.to(residual.dtype.element_ty)
         tl.store(residual + places, x, real)
         x = x.to(tl.float32)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...layout import Norm, PagedKV
+from ..fp8 import quantize_rows
 from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
 
 HEADS_IN_A_PROGRAM = 8
@@ -31,7 +32,7 @@ def rotate_and_cache(
     q_weight, k_weight = (norm.weight for norm in head_norms) if head_norms else (None, None)
     launch(
         _rotate_and_cache, (tokens, ceil_div(all_heads, HEADS_IN_A_PROGRAM)), card_of(qkv.device),
-        qkv, q, kv.k, kv.v, slots, angles, q_weight, k_weight,
+        qkv, q, kv.k, kv.k_scales, kv.v, kv.v_scales, slots, angles, q_weight, k_weight,
         head_norms[0].eps if head_norms else 0.0,
         Q_HEADS=q.shape[1], KV_HEADS=kv_heads, PAGE=kv.page_size, DIM=dim, TILE=power_of_two(dim),
         HALF=0 if angles is None else angles.shape[1] // 2, HEADS=HEADS_IN_A_PROGRAM, num_warps=2,
@@ -44,7 +45,9 @@ def _rotate_and_cache(
     qkv: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
+    k_scales: tl.tensor,
     v: tl.tensor,
+    v_scales: tl.tensor,
     slots: tl.tensor,
     angles: tl.tensor,
     q_weight: tl.tensor,
@@ -86,9 +89,14 @@ def _rotate_and_cache(
 
     tl.store(q + (token * Q_HEADS + heads) * DIM + channels, x, is_query & real)
     kv_head = tl.where(is_value, heads - KV_HEADS, heads) - Q_HEADS
-    cached = (((slot // PAGE) * KV_HEADS + kv_head) * PAGE + slot % PAGE) * DIM + channels
-    tl.store(k + cached, x, ~is_query & ~is_value & real)
-    tl.store(v + cached, raw, is_value & present)
+    rows = ((slot // PAGE) * KV_HEADS + kv_head) * PAGE + slot % PAGE
+    is_key, entries = ~is_query & ~is_value, tl.where(is_value, raw, x)
+    if k_scales is not None:
+        entries, scales = quantize_rows(entries, tl.max(tl.abs(entries), 1, keep_dims=True))
+        tl.store(k_scales + rows, scales, is_key)
+        tl.store(v_scales + rows, scales, is_value & (kv_head < KV_HEADS))
+    tl.store(k + rows * DIM + channels, entries, is_key & real)
+    tl.store(v + rows * DIM + channels, entries, is_value & present)
 
 
 @triton.jit

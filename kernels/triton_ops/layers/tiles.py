@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from ..launch import Card, ceil_div, power_of_two
+from .matrix import Matrix
 
 
 @dataclass(frozen=True)
 class ProductTiles:
     tokens: int
     outputs: int
-    depth: int
+    depth: int  # stored elements in a step
     warps: int
     stages: int
     parts: int = 1  # runs that the inner dimension is cut into
@@ -22,16 +23,17 @@ def gated_tiles(tokens: int, outputs: int, depth: int, card: Card) -> ProductTil
     return ProductTiles(128, 128, 64, warps=8, stages=4)
 
 
-def product_tiles(
-    tokens: int, outputs: int, depth: int, card: Card, *, gated: bool = False, split: bool = False
-) -> ProductTiles | None:
+def product_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
     """Tiles for a half-precision product, or None where cuBLAS is at least as fast.
 
     Each program takes 64 outputs. The aim is one program on as many multiprocessors as can be.
     """
+    if matrix.scales:
+        return _fp8_tiles(tokens, matrix, card, split)
+    depth, gated = matrix.depth, matrix.gated
     if not card.is_hopper or depth % 128 or tokens > (256 if depth <= 4096 else 64):
         return None
-    columns = ceil_div(outputs // 2 if gated else outputs, 64)
+    columns = ceil_div(matrix.outputs, 64)
     widest = max(16, min(64, power_of_two(tokens)))
     if columns > card.multiprocessors:
         if tokens <= 16:
@@ -42,3 +44,25 @@ def product_tiles(
             if tile <= widest and ceil_div(tokens, tile) * columns * parts <= card.multiprocessors:
                 return ProductTiles(tile, 64, 128, warps=4, stages=4 if gated else 6, parts=parts)
     return None
+
+
+def _fp8_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
+    if tokens > 1024:
+        return None
+    if tokens > 64 and card.is_hopper:
+        return ProductTiles(128, 128, 64, warps=8, stages=3)
+    tile = max(16, min(64, power_of_two(tokens)))
+    parts = 4 if split and matrix.depth >= 1024 else 1
+    return ProductTiles(tile, 64, 64, warps=4, stages=3, parts=parts)
+
+
+def expert_tiles(
+    tokens_each: float, matrix: Matrix, element_bytes: int, card: Card
+) -> ProductTiles:
+    """For experts that get this many tokens on average."""
+    if element_bytes > 2:
+        return ProductTiles(16, 64, 32, warps=4, stages=2)
+    if tokens_each > 64 and card.is_hopper:
+        return ProductTiles(128, 128, 64, warps=8, stages=3)
+    tile = 16 if tokens_each <= 10 else 32 if tokens_each <= 24 else 64
+    return ProductTiles(tile, 64, 64, warps=4, stages=3)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...layout import PagedKV, Queries, Selection
-from ..attention.flash import load_rows
+from ..attention.flash import load_cached, load_rows
 from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
 
 LOWEST = tl.constexpr(-(2**31))
@@ -19,20 +19,30 @@ SCORE_PROGRAMS_PER_SM = 16
 USUAL_BLOCKS = 16_384  # one compiled top-k serves every context of up to this many blocks
 
 
+def channel_tile(dim: int) -> int:
+    """The channels that a program holds at once. A latent row is taken in several tiles."""
+    return max(16, power_of_two(dim)) if dim <= 256 else 64
+
+
 def summarize_blocks(
-    k: Tensor, bounds: Tensor, table: Tensor, seats: Tensor, blocks: Tensor
+    k: Tensor,
+    bounds: Tensor,
+    table: Tensor,
+    seats: Tensor,
+    blocks: Tensor,
+    k_scales: Tensor | None = None,
 ) -> None:
     """Rebuild, in every layer, the summaries of whole blocks: blocks[i] of seat seats[i].
 
-    k:      [layers, pages, Hkv, page_size, D]
+    k:      [layers, pages, Hkv, page_size, D]; FP8 codes if there are `k_scales`
     bounds: [layers, pages, Hkv, blocks in a page, 2 * D], each channel's minimum, then maximum
     """
     layers, pages, kv_heads, page_size, dim = k.shape
     per_page = bounds.shape[3]
     launch(
         _summarize, (len(blocks), kv_heads, layers), card_of(k.device),
-        k, bounds, table, table.stride(0), seats, blocks, pages,
-        PER_PAGE=per_page, BLOCK=page_size // per_page, DIM=dim, TILE=power_of_two(dim),
+        k, k_scales, bounds, table, table.stride(0), seats, blocks, pages,
+        PER_PAGE=per_page, BLOCK=page_size // per_page, DIM=dim, TILE=channel_tile(dim),
         num_warps=1,
     )  # fmt: skip
 
@@ -48,13 +58,14 @@ def score_blocks(q: Tensor, kv: PagedKV, bounds: Tensor, queries: Queries) -> Te
     card, dim, group = card_of(q.device), q.shape[2], q.shape[1] // kv_heads
     scores = q.new_empty(len(queries), kv_heads, kv.table.shape[1] * per_page, dtype=torch.float32)
     programs = card.multiprocessors * SCORE_PROGRAMS_PER_SM
+    rows = SCORE_TILE_ELEMENTS // power_of_two(dim)
     launch(
         _score, (ceil_div(programs, len(queries) * kv_heads), kv_heads, len(queries)), card,
         q, bounds, scores, kv.table, kv.table.shape[1],
         queries.first_rows, queries.seats, queries.kv_lens,
         PER_PAGE=per_page, BLOCK=kv.page_size // per_page, DIM=dim, TILE=power_of_two(dim),
-        GROUP=group, GROUP_TILE=power_of_two(group),
-        BLOCKS=SCORE_TILE_ELEMENTS // power_of_two(dim), num_warps=2,
+        GROUP=group, GROUP_TILE=min(power_of_two(group), 2 * rows),
+        BLOCKS=rows, num_warps=2,
     )  # fmt: skip
     return scores
 
@@ -90,6 +101,7 @@ def top_blocks(
 @triton.jit(do_not_specialize=["table_width", "pages"])
 def _summarize(
     k: tl.tensor,
+    k_scales: tl.tensor,
     bounds: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
@@ -106,11 +118,12 @@ def _summarize(
     block = tl.load(blocks + entry)
     page = tl.load(table + tl.load(seats + entry) * table_width + block // PER_PAGE)
     row = ((layer * pages + page) * tl.num_programs(1) + head) * PER_PAGE + block % PER_PAGE
-    channels = tl.arange(0, TILE)
-    starts = k + (row * BLOCK + tl.arange(0, BLOCK)) * DIM
-    keys = tl.load(starts[:, None] + channels[None, :], channels[None, :] < DIM)
-    tl.store(bounds + row * 2 * DIM + channels, tl.min(keys, 0), channels < DIM)
-    tl.store(bounds + row * 2 * DIM + DIM + channels, tl.max(keys, 0), channels < DIM)
+    cached = k, k_scales, row * BLOCK + tl.arange(0, BLOCK), tl.full([BLOCK], True, tl.int1)
+    for first in range(0, DIM, TILE):
+        keys = load_cached(cached, DIM, first, TILE, DIM, tl.float32)
+        channels = first + tl.arange(0, TILE)
+        tl.store(bounds + row * 2 * DIM + channels, tl.min(keys, 0), channels < DIM)
+        tl.store(bounds + row * 2 * DIM + DIM + channels, tl.max(keys, 0), channels < DIM)
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -135,11 +148,13 @@ def _score(
     summarized = tl.cdiv(tl.load(kv_lens + sequence), BLOCK) - 1
     pages = table + tl.load(seats + sequence) * table_width
     members = tl.arange(0, GROUP_TILE)
-    q_rows = (tl.load(first_rows + sequence) * kv_heads + head) * GROUP + members
+    q_rows = (tl.load(first_rows + sequence).to(tl.int64) * kv_heads + head) * GROUP + members
     scores += (sequence * kv_heads + head).to(tl.int64) * table_width * PER_PAGE
     await_inputs()
-    group = load_rows(q + q_rows * DIM, members < GROUP, 0, TILE, DIM)
-    mean = tl.sum(group.to(tl.float32), 0)[None, :] / GROUP
+    mean = tl.zeros([1, TILE], tl.float32)
+    for first in range(0, GROUP, GROUP_TILE):
+        group = load_rows(q + (q_rows + first) * DIM, first + members < GROUP, 0, TILE, DIM)
+        mean += tl.sum(group.to(tl.float32), 0)[None, :] / GROUP
     falling, rising = tl.minimum(mean, 0.0), tl.maximum(mean, 0.0)
 
     for start in range(tl.program_id(0) * BLOCKS, summarized, tl.num_programs(0) * BLOCKS):
@@ -183,6 +198,19 @@ def _top(
 
 
 @triton.jit
+def sortable(scores: tl.tensor) -> tl.tensor:
+    """Integers above LOWEST that sort as the floats do."""
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & HIGHEST), bits)
+
+
+@triton.jit
+def middle_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The mean, rounded up, with no overflow."""
+    return (low | high) - ((low ^ high) >> 1)
+
+
+@triton.jit
 def _top_of_tile(
     scores: tl.tensor,
     chosen: tl.tensor,
@@ -196,8 +224,7 @@ def _top_of_tile(
 ) -> None:
     blocks = tl.arange(0, WIDTH)
     scored = (blocks >= sink) & (blocks < count - local)
-    bits = tl.load(scores + blocks, scored, other=0.0).to(tl.int32, bitcast=True)
-    keys = tl.where(bits < 0, -(bits & HIGHEST), bits)  # integers that sort as the floats do
+    keys = sortable(tl.load(scores + blocks, scored, other=0.0))
     low = tl.min(tl.where(scored, keys, HIGHEST), 0)
     high = tl.max(tl.where(scored, keys, LOWEST), 0)
     keys = tl.where(scored, keys, tl.where(blocks < count, HIGHEST, LOWEST))
@@ -205,7 +232,7 @@ def _top_of_tile(
     # Bisect for the highest threshold that `wanted` keys reach; exactly that many ends it early.
     reaching = count
     while (low < high) & (reaching != wanted):
-        middle = (low | high) - ((low ^ high) >> 1)  # the mean, rounded up, with no overflow
+        middle = middle_of(low, high)
         at_middle = tl.sum((keys >= middle).to(tl.int32), 0)
         enough = at_middle >= wanted
         low = tl.where(enough, middle, low)

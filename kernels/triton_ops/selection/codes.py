@@ -13,30 +13,46 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from ...layout import KeyCodes, PagedKV, Queries
-from ..attention.flash import FLOOR, Geometry, block_rows, load_rows, page_row
+from ..attention.flash import (
+    FLOOR,
+    Geometry,
+    block_rows,
+    load_cached,
+    load_operand,
+    load_rows,
+    page_row,
+)
 from ..launch import LOG2_E, await_inputs, card_of, ceil_div, dot, launch, power_of_two
+from .blocks import channel_tile
 
 WARPS_PER_SM = 48
 STAGES = 3
 MOST_SHARES = 256  # of one row and KV head
+MOST_HEADS = 16  # in a program; a larger group is cut into slices
 VOTE_BLOCKS = 256
 FLOAT16_MAX = tl.constexpr(65504.0)
 SUBNORMAL = tl.constexpr(2.0**24)  # one over float16's least value
 
 
 def encode_keys(
-    k: Tensor, copy: KeyCodes, table: Tensor, seats: Tensor, stretches: Tensor, ends: Tensor
+    k: Tensor,
+    copy: KeyCodes,
+    table: Tensor,
+    seats: Tensor,
+    stretches: Tensor,
+    ends: Tensor,
+    k_scales: Tensor | None = None,
 ) -> None:
     """Rebuild, in every layer, stretch stretches[i] of seats[i] from its tokens below ends[i].
 
-    k: [layers, pages, Hkv, page_size, D]; the planes of `copy` have a layer dimension too
+    k: [layers, pages, Hkv, page_size, D]; its FP8 scales and the planes of `copy` have layers too
     """
     layers, pages, kv_heads, page_size, dim = k.shape
     launch(
         _encode, (len(stretches), kv_heads, layers), card_of(k.device),
-        k, copy.words, copy.bins, table, table.stride(0), seats, stretches, ends, pages,
+        k, k_scales, copy.words, copy.bins, table, table.stride(0), seats, stretches, ends, pages,
         PER_PAGE=page_size // copy.stretch, STRETCH=copy.stretch, BITS=copy.bits, DIM=dim,
-        TILE=power_of_two(dim), num_warps=ceil_div(copy.stretch, 32),
+        TILE=channel_tile(dim), num_warps=ceil_div(copy.stretch, 32),
     )  # fmt: skip
 
 
@@ -62,39 +78,48 @@ def score_codes(
     width = kv.table.shape[1] * geo.page_size // block_size
     warps = ceil_div(copy.stretch, 128)
     programs = card.multiprocessors * WARPS_PER_SM // warps
-    shares = max(2, min(MOST_SHARES, programs // (batch * geo.kv_heads)))
+    slices = geo.kv_heads * ceil_div(heads, MOST_HEADS)
+    shares = max(2, min(MOST_SHARES, programs // (batch * slices)))
     # Base-2 log-sum-exps for each query head: of each block, and of all that a program saw.
     of_blocks = q.new_empty(batch, geo.kv_heads, width, heads, dtype=torch.float32)
     of_shares = q.new_empty(batch, geo.kv_heads, shares, heads, dtype=torch.float32)
     scores = q.new_empty(batch, geo.kv_heads, width, dtype=torch.float32)
     launch(
-        _weigh_blocks, (shares, geo.kv_heads, batch), card,
-        q, kv.k, copy.words, copy.bins, of_blocks, of_shares, kv.table, kv.table.shape[1],
+        _weigh_blocks, (shares, slices, batch), card,
+        q, kv.k, kv.k_scales, copy.words, copy.bins, of_blocks, of_shares,
+        kv.table, kv.table.shape[1],
         queries.first_rows, queries.seats, queries.kv_lens, sink_blocks, local_blocks,
-        scale * LOG2_E.value, BLOCK=block_size, STRETCH=copy.stretch, BITS=copy.bits, HEADS=heads,
-        TILE=max(16, power_of_two(geo.dim)), geo=geo, num_warps=warps, num_stages=STAGES,
+        scale * LOG2_E.value, BLOCK=block_size, STRETCH=copy.stretch, BITS=copy.bits,
+        HEADS=min(heads, MOST_HEADS), ALL_HEADS=heads, TILE=channel_tile(geo.dim), geo=geo,
+        num_warps=warps, num_stages=STAGES,
     )  # fmt: skip
     voters = ceil_div(card.multiprocessors * 8, batch * geo.kv_heads)
     launch(
         _sum_shares, (min(voters, ceil_div(width, VOTE_BLOCKS)), geo.kv_heads, batch), card,
         of_blocks, of_shares, scores, queries.kv_lens, width, shares, local_blocks,
         BLOCK=block_size, GROUP=geo.group, HEADS=heads, SHARES=MOST_SHARES, BLOCKS=VOTE_BLOCKS,
+        num_warps=max(4, min(16, heads // 4)),
     )  # fmt: skip
     return scores
 
 
 @triton.jit
 def _load_keys(
-    k: tl.tensor, tokens: tl.tensor, last: tl.tensor, TILE: tl.constexpr, DIM: tl.constexpr
+    stretch: tl.tuple, tokens: tl.tensor, first: tl.tensor, TILE: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
-    """Tokens past the last one repeat it, which leaves the ranges as they are."""
-    keys = tl.load(k + tl.minimum(tokens, last) * DIM, tl.arange(0, TILE) < DIM, other=0.0)
-    return keys.to(tl.float32)
+    """From a plane, its scales, a stretch's first row and its last token.
+
+    Tokens past the last one repeat it, which leaves the ranges as they are.
+    """
+    rows = stretch[2] + tl.minimum(tokens, stretch[3])
+    cached = stretch[0], stretch[1], rows, tl.full(tokens.shape, True, tl.int1)
+    return load_cached(cached, DIM, first, TILE, DIM, tl.float32).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["table_width", "pages"])
 def _encode(
     k: tl.tensor,
+    k_scales: tl.tensor,
     words: tl.tensor,
     bins: tl.tensor,
     table: tl.tensor,
@@ -116,28 +141,29 @@ def _encode(
     stretch = tl.load(stretches + entry)
     page = tl.load(table + tl.load(seats + entry) * table_width + stretch // PER_PAGE)
     row = ((layer * pages + page) * tl.num_programs(1) + head) * PER_PAGE + stretch % PER_PAGE
-    channels, lines = tl.arange(0, TILE), tl.arange(0, WORDS)[:, None]
-    k += row * STRETCH * DIM + channels
-    last = tl.load(ends + entry) - stretch * STRETCH - 1
+    lines = tl.arange(0, WORDS)
+    source = k, k_scales, row * STRETCH, tl.load(ends + entry) - stretch * STRETCH - 1
 
-    # A field of every word at a time, so that threads exchange nothing but the ranges.
-    lows = _load_keys(k, lines * FIELDS, last, TILE, DIM)
-    highs = lows
-    for field in tl.static_range(1, FIELDS):
-        keys = _load_keys(k, lines * FIELDS + field, last, TILE, DIM)
-        lows, highs = tl.minimum(lows, keys), tl.maximum(highs, keys)
-    low = tl.clamp(tl.min(lows, 0), -FLOAT16_MAX, FLOAT16_MAX)
-    width = (tl.clamp(tl.max(highs, 0), -FLOAT16_MAX, FLOAT16_MAX) - low) / (1 << BITS)
-    per_width = 1 / tl.maximum(width, 1e-30)
-    packed = tl.zeros([WORDS, TILE], tl.int32)
-    for field in tl.static_range(FIELDS):
-        keys = _load_keys(k, lines * FIELDS + field, last, TILE, DIM)
-        packed |= (
-            tl.clamp((keys - low) * per_width, 0, (1 << BITS) - 1).to(tl.int32) << field * BITS
-        )
-    tl.store(words + (row * WORDS + lines) * DIM + channels, packed.to(tl.int16), channels < DIM)
-    tl.store(bins + row * 2 * DIM + channels, width, channels < DIM)
-    tl.store(bins + row * 2 * DIM + DIM + channels, low + width / 2, channels < DIM)
+    for first in range(0, DIM, TILE):
+        # A field of every word at a time, so that threads exchange nothing but the ranges.
+        lows = _load_keys(source, lines * FIELDS, first, TILE, DIM)
+        highs = lows
+        for field in tl.static_range(1, FIELDS):
+            keys = _load_keys(source, lines * FIELDS + field, first, TILE, DIM)
+            lows, highs = tl.minimum(lows, keys), tl.maximum(highs, keys)
+        low = tl.clamp(tl.min(lows, 0), -FLOAT16_MAX, FLOAT16_MAX)
+        width = (tl.clamp(tl.max(highs, 0), -FLOAT16_MAX, FLOAT16_MAX) - low) / (1 << BITS)
+        per_width = 1 / tl.maximum(width, 1e-30)
+        packed = tl.zeros([WORDS, TILE], tl.int32)
+        for field in tl.static_range(FIELDS):
+            keys = _load_keys(source, lines * FIELDS + field, first, TILE, DIM)
+            codes = tl.clamp((keys - low) * per_width, 0, (1 << BITS) - 1).to(tl.int32)
+            packed |= codes << field * BITS
+        channels = first + tl.arange(0, TILE)
+        places = words + (row * WORDS + lines[:, None]) * DIM + channels
+        tl.store(places, packed.to(tl.int16), channels < DIM)
+        tl.store(bins + row * 2 * DIM + channels, width, channels < DIM)
+        tl.store(bins + row * 2 * DIM + DIM + channels, low + width / 2, channels < DIM)
 
 
 @triton.jit
@@ -184,10 +210,23 @@ def _fields(
         return tl.join(lower, upper).permute(2, 0, 1).reshape(2 * lower.shape[0], lower.shape[1])
 
 
+@triton.jit
+def _unit_queries(
+    starts: tl.tensor,
+    real: tl.tensor,
+    largest: tl.tensor,
+    first: tl.tensor,
+    TILE: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    return (load_rows(starts, real, first, TILE, DIM) * (1 / largest)[:, None]).to(tl.float16)
+
+
 @triton.jit(do_not_specialize=["table_width", "sink", "local"])
 def _weigh_blocks(
     q: tl.tensor,
     k: tl.tensor,
+    k_scales: tl.tensor,
     words: tl.tensor,
     bins: tl.tensor,
     of_blocks: tl.tensor,
@@ -204,23 +243,25 @@ def _weigh_blocks(
     STRETCH: tl.constexpr,
     BITS: tl.constexpr,
     HEADS: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
     TILE: tl.constexpr,
     geo: tl.constexpr,
 ) -> None:
     FIELDS: tl.constexpr = 16 // BITS
     WORDS: tl.constexpr = STRETCH // FIELDS
     BLOCKS: tl.constexpr = STRETCH // BLOCK
-    share, head, sequence = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    SLICES: tl.constexpr = ALL_HEADS // HEADS
+    share, head, sequence = tl.program_id(0), tl.program_id(1) // SLICES, tl.program_id(2)
     shares = tl.num_programs(0)
     kv_len = tl.load(kv_lens + sequence)
     scored = tl.cdiv(kv_len, BLOCK) - local  # one past the last block that is not local
     pages = table + tl.load(seats + sequence) * table_width
-    members, channels = tl.arange(0, HEADS), tl.arange(0, TILE)
+    members = tl.program_id(1) % SLICES * HEADS + tl.arange(0, HEADS)
     q_rows = (tl.load(first_rows + sequence) * geo.kv_heads + head) * geo.group + members
+    q_starts, real = q + q_rows.to(tl.int64) * geo.dim, members < geo.group
     line = (sequence * geo.kv_heads + head).to(tl.int64)
-    of_blocks += line * table_width * (geo.page_size // BLOCK) * HEADS
+    of_blocks += line * table_width * (geo.page_size // BLOCK) * ALL_HEADS
     await_inputs()
-    group = load_rows(q + q_rows * geo.dim, members < geo.group, 0, TILE, geo.dim)
 
     if share == 0:
         sink_end = tl.minimum(sink * BLOCK, kv_len)
@@ -230,14 +271,21 @@ def _weigh_blocks(
             tokens = start + tl.arange(0, 16)
             tokens += tl.where(tokens < sink_end, 0, skipped)
             rows = block_rows(pages, head, tokens, kv_len, geo.page_size, geo)
-            keys = load_rows(k + rows * geo.dim, tokens < kv_len, 0, TILE, geo.dim)
-            logits = dot(keys, tl.trans(group), tl.zeros([16, HEADS], tl.float32)) * scale
-            exact = _accumulate(exact, tl.where((tokens < kv_len)[:, None], logits, FLOOR))
+            cached = k, k_scales, rows, tokens < kv_len
+            logits = tl.zeros([16, HEADS], tl.float32)
+            for first in tl.range(0, geo.dim, TILE, num_stages=1):
+                operand = load_operand(q_starts, real, first, TILE, geo)
+                keys = load_cached(cached, geo.dim, first, TILE, geo.dim, operand.dtype)
+                logits = dot(keys, tl.trans(operand), logits)
+            exact = _accumulate(exact, tl.where((tokens < kv_len)[:, None], logits * scale, FLOOR))
         log_sum = _log_sum(exact[0] + tl.log2(exact[1]), 0)
     else:
         # Scaled to at most 1, so that its product with a bin's width fits in float16.
-        largest = tl.maximum(tl.max(tl.abs(group.to(tl.float32)), 1), 1e-30)
-        unit = (group / largest[:, None]).to(tl.float16)
+        largest = tl.full([HEADS], 1e-30, tl.float32)
+        for first in range(0, geo.dim, TILE):
+            group = load_rows(q_starts, real, first, TILE, geo.dim).to(tl.float32)
+            largest = tl.maximum(largest, tl.max(tl.abs(group), 1))
+        unit = _unit_queries(q_starts, real, largest, 0, TILE, geo.dim)
         gain = largest * scale
         field_gain = SUBNORMAL / (1 << (tl.arange(0, FIELDS) * BITS % 8)).to(tl.float32)
         gains = field_gain[:, None, None] * gain[None, None, :]
@@ -246,21 +294,29 @@ def _weigh_blocks(
         for stretch in range(share - 1, tl.cdiv(scored, BLOCKS), shares - 1):
             row = (page_row(pages, head, stretch * STRETCH, kv_len, geo) // STRETCH).to(tl.int64)
             starts = words + (row * WORDS + tl.arange(0, WORDS)) * geo.dim
-            codes = _fields(load_rows(starts, every, 0, TILE, geo.dim), 0, 16, BITS)
-            own_bins = bins + row * 2 * geo.dim + channels[None, :]
-            width = tl.load(own_bins, channels[None, :] < geo.dim, other=0.0)
-            centre = tl.load(own_bins + geo.dim, channels[None, :] < geo.dim, other=0.0)
-            logits = tl.dot(codes, tl.trans(unit * width)).reshape(FIELDS, WORDS, HEADS) * gains
-            logs = _log_sum(logits.permute(1, 0, 2).reshape(BLOCKS, BLOCK, HEADS), 1)
-            offset = tl.dot(tl.broadcast_to(centre, BLOCKS, TILE), tl.trans(unit))
+            products = tl.zeros([STRETCH, HEADS], tl.float32)
+            offset = tl.zeros([BLOCKS, HEADS], tl.float32)
+            for first in range(0, geo.dim, TILE):
+                part = unit
+                if geo.dim > TILE:
+                    part = _unit_queries(q_starts, real, largest, first, TILE, geo.dim)
+                codes = _fields(load_rows(starts, every, first, TILE, geo.dim), 0, 16, BITS)
+                channels = first + tl.arange(0, TILE)[None, :]
+                own_bins = bins + row * 2 * geo.dim + channels
+                width = tl.load(own_bins, channels < geo.dim, other=0.0)
+                centre = tl.load(own_bins + geo.dim, channels < geo.dim, other=0.0)
+                products = tl.dot(codes, tl.trans(part * width), products)
+                offset = tl.dot(tl.broadcast_to(centre, BLOCKS, TILE), tl.trans(part), offset)
+            by_field = products.reshape(FIELDS, WORDS, HEADS) * gains
+            logs = _log_sum(by_field.permute(1, 0, 2).reshape(BLOCKS, BLOCK, HEADS), 1)
             logs += offset * gain[None, :]
             blocks = stretch * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-            tl.store(of_blocks + blocks * HEADS + members[None, :], logs)
+            tl.store(of_blocks + blocks * ALL_HEADS + members[None, :], logs)
             running = _accumulate(
                 running, tl.where((blocks >= sink) & (blocks < scored), logs, FLOOR)
             )
         log_sum = _log_sum(running[0] + tl.log2(running[1]), 0)
-    tl.store(of_shares + (line * shares + share) * HEADS + members, log_sum)
+    tl.store(of_shares + (line * shares + share) * ALL_HEADS + members, log_sum)
 
 
 @triton.jit(do_not_specialize=["width", "shares", "local"])

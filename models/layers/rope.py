@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .errors import CheckpointError
+from ..errors import CheckpointError
 
 
 @dataclass(frozen=True)
@@ -86,11 +86,19 @@ def _yarn(
 
 
 def _yarn_gain(options: dict[str, Any], factor: float) -> float:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     if "attention_factor" in options:
         return options["attention_factor"]
     if options.get("mscale") and options.get("mscale_all_dim"):
-        return gain(options["mscale"]) / gain(options["mscale_all_dim"])
-    return gain(1)
+        return _magnitude(factor, options["mscale"]) / _magnitude(factor, options["mscale_all_dim"])
+    return _magnitude(factor, 1)
+
+
+def yarn_logit_gain(config: dict[str, Any]) -> float:
+    """DeepSeek's models turn only some channels, so they put YaRN's gain on the whole logit."""
+    options = rope_options(config)
+    weight = options.get("mscale_all_dim")
+    return _magnitude(options.get("factor", 1), weight) ** 2 if weight else 1.0
+
+
+def _magnitude(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))

@@ -1,0 +1,58 @@
+"""FP8 as a storage format: a value is an e4m3 code, held as uint8, times a scale.
+
+Codes are widened as they are read and no arithmetic is in FP8, so every device runs one model.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .layout import Linear
+
+LARGEST = 448.0
+# A cache row's scale is a normal float16, and so is any code times it.
+LEAST_SCALE, MOST_SCALE = 2.0**-14, 146.0
+
+
+def encode(x: Tensor, scales: Tensor) -> Tensor:
+    return (x.float() / scales).clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def decode(codes: Tensor) -> Tensor:
+    """float16, which holds every code exactly."""
+    if not codes.is_cpu:
+        return codes.view(torch.float8_e4m3fn).half()
+    # The CPU's own cast goes value by value. These are the bits of the code over 256.
+    return codes.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.half).mul_(256)
+
+
+def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Cache rows [..., D] as codes [..., D] and float16 scales [..., 1]."""
+    scales = rows.abs().amax(-1, keepdim=True).float() / LARGEST
+    scales = scales.clamp_(LEAST_SCALE, MOST_SCALE).half()
+    return encode(rows, scales), scales
+
+
+def cached(plane: Tensor, scales: Tensor | None, index: Any, dtype: torch.dtype) -> Tensor:
+    """plane[index], widened to `dtype` if it has scales. The index leaves the channels whole."""
+    if scales is None:
+        return plane[index]
+    return decode(plane[index]).to(dtype).mul_(scales[index])
+
+
+def quantize_linear(layer: Linear) -> Linear:
+    """One scale for each output. Codes have exponents, so finer scales would gain nothing."""
+    scales = layer.weight.abs().amax(-1, keepdim=True).float() / LARGEST
+    scales = scales.clamp_(min=1e-20).bfloat16().float()  # exact in the type that applies them
+    return Linear(encode(layer.weight, scales), layer.bias, scales, layer.weight.shape[-1])
+
+
+def widened(layer: Linear, dtype: torch.dtype) -> Linear:
+    """The layer with plain weights."""
+    if layer.scales is None:
+        return layer
+    scales = layer.scales
+    if scales.shape[-1] > 1:
+        scales = scales.repeat_interleave(layer.group, -1)[..., : layer.weight.shape[-1]]
+    return Linear(decode(layer.weight).float().mul_(scales).to(dtype), layer.bias)

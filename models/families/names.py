@@ -1,0 +1,67 @@
+"""What each family's tensors are called."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Names:
+    """Module names in a checkpoint. Those in a tuple are fused into one product."""
+
+    root: str  # which a checkpoint of the bare model leaves out
+    embedding: str
+    layer: str
+    attention_norm: str
+    qkv: tuple[str, ...]
+    out: str
+    mlp_norm: str
+    up: tuple[str, ...]
+    down: str
+    final_norm: str
+    head: str = "lm_head"
+    positions: str = ""
+    head_norms: tuple[str, ...] = ()
+    transposed: bool = False  # layers store [in, out]
+    qkv_by_head: bool = False  # each head's query, key and value lie together
+
+
+LLAMA_NAMES = Names(
+    root="model.",
+    embedding="embed_tokens",
+    layer="layers",
+    attention_norm="input_layernorm",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    head_norms=("self_attn.q_norm", "self_attn.k_norm"),
+    out="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    up=("mlp.gate_proj", "mlp.up_proj"),
+    down="mlp.down_proj",
+    final_norm="norm",
+)
+GPT_NEOX_NAMES = Names(
+    root="gpt_neox.",
+    embedding="embed_in",
+    layer="layers",
+    attention_norm="input_layernorm",
+    qkv=("attention.query_key_value",),
+    out="attention.dense",
+    mlp_norm="post_attention_layernorm",
+    up=("mlp.dense_h_to_4h",),
+    down="mlp.dense_4h_to_h",
+    final_norm="final_layer_norm",
+    head="embed_out",
+    qkv_by_head=True,
+)
+GPT2_NAMES = Names(
+    root="transformer.",
+    embedding="wte",
+    positions="wpe",
+    layer="h",
+    attention_norm="ln_1",
+    qkv=("attn.c_attn",),
+    out="attn.c_proj",
+    mlp_norm="ln_2",
+    up=("mlp.c_fc",),
+    down="mlp.c_proj",
+    final_norm="ln_f",
+    transposed=True,
+)
