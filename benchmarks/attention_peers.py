@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparsegen.kernels.backend import Kernels
-from sparsegen.runtime.bench.kernel_times import DECODE_SIZES, DIM, HEADS, KV_HEADS, PAGE, Problem
+from sparsegen.runtime.bench.kernel_times.grouped import DECODE_SIZES, DIM, GROUPED, HEADS, KV_HEADS
+from sparsegen.runtime.bench.kernel_times.problems import PAGE, Problem, Rig
 from sparsegen.runtime.bench.timing import seconds_per_call
 
 DEVICE = torch.device("cuda")
+RIG = Rig(Kernels("triton"), DEVICE)
 Call = Callable[[], Tensor]
 
 
@@ -72,11 +74,11 @@ def main() -> None:
     kernels = Kernels("triton")
     print(f"{torch.cuda.get_device_name()}, FlashInfer {flashinfer.__version__}; microseconds")
     for rows, length in DECODE_SIZES["cuda"]:
-        problem = Problem.random(DEVICE, rows, length)
+        problem = RIG.problem(GROUPED, rows, length)
         peers = {f"FlashInfer (pages of {n})": flashinfer_decode(problem, n) for n in (16, PAGE)}
         calls = {"sparsegen": ours(problem, kernels.decode), **peers, "cuDNN": cudnn(problem)}
         compare("decode", problem, calls)
-    problem = Problem.random(DEVICE, 1, 16_384, 16_384)
+    problem = RIG.problem(GROUPED, 1, 16_384, 16_384)
     compare(
         "prefill", problem, {"sparsegen": ours(problem, kernels.extend), "cuDNN": cudnn(problem)}
     )

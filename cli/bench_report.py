@@ -9,7 +9,7 @@ from ..runtime.bench.report import Report
 from ..runtime.bench.selection import Choice
 from ..runtime.bench.suite import measure_modes, new_report
 from ..runtime.bench.workloads import Workload
-from ..runtime.devices import choose_device, choose_kernels
+from ..runtime.devices import choose_device
 from ..runtime.errors import SetupError
 from ..runtime.jobs.writing import write_json
 from .console import printable, say
@@ -33,7 +33,7 @@ def run_and_report(
     try:
         if kernels:
             say("Timing the kernels")
-            report.kernels += time_kernels(choose_kernels(placement.backend, device), device)
+            report.kernels += time_kernels(placement)
         for name, workload in workloads.items():
             say(f"Running {name}")
             modes = choice.modes(workload)

@@ -3,7 +3,8 @@ import json
 import pytest
 import yaml
 
-from sparsegen.runtime.bench import kernel_times, suite
+from sparsegen.runtime.bench import suite
+from sparsegen.runtime.bench.kernel_times import grouped
 from sparsegen.runtime.bench.report import Ceilings
 from support.checkpoints import GROUPED
 from support.command import gen, write_rows
@@ -68,8 +69,8 @@ def test_a_file_of_prompts(bench, tiny, tmp_path):
 
 def test_kernels_alone(bench, monkeypatch):
     for name, size in {"HIDDEN": 64, "MLP": 64, "VOCABULARY": 100}.items():
-        monkeypatch.setattr(kernel_times, name, size)
-    monkeypatch.setitem(kernel_times.DECODE_SIZES, "cpu", [(2, 512)])
+        monkeypatch.setattr(grouped, name, size)
+    monkeypatch.setitem(grouped.DECODE_SIZES, "cpu", [(2, 512)])
     _, report = bench("--kernels")
     decode = report["kernels"][0]
     assert (decode["kernel"], report["results"]) == ("dense decode", [])

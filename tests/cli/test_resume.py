@@ -178,6 +178,8 @@ def test_another_job_is_refused_with_what_changed(unfinished, tiny, tmp_path):
         (["--sparse-ratio", 0.5], "sparse_ratio"),
         (["--lossless"], "mode"),
         (["--dtype", "bfloat16"], "dtype"),
+        (["--quantization", "fp8"], 'quantization (was null, now "fp8")'),
+        (["--kv-cache-dtype", "fp8"], "kv_cache_dtype"),
         (["--limit", 5], "limit"),
         (["--system", "Be brief."], "system"),
         (["-m", tuned], "the model's files"),

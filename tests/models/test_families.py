@@ -4,15 +4,9 @@ import transformers
 import yaml
 
 from sparsegen.presets import shipped
-from support.checkpoints import CONFIGS, GPT2, SMOL, oracle, save_byte_tokenizer
+from support.checkpoints import CONFIGS, GPT2, SMOL, oracle, oracle_logits, save_byte_tokenizer
 from support.engines import load, logits_by_prompt, prompts
 from support.targets import GPU, INTERPRETER, TWINS, on_both_backends
-
-
-def oracle_logits(reference, prompt, output):
-    with torch.no_grad():
-        tokens = torch.tensor([prompt + output[:-1]], device=reference.device)
-        return reference(tokens).logits[0, len(prompt) - 1 :].float().cpu()
 
 
 @on_both_backends

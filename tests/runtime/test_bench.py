@@ -8,7 +8,7 @@ from sparsegen.runtime.bench.profile import Event, attribute
 from sparsegen.runtime.bench.report import Ceilings
 from sparsegen.runtime.bench.runs import run_apart, run_whole
 from sparsegen.runtime.bench.workloads import random_requests, read_workload
-from support.checkpoints import GROUPED
+from support.checkpoints import GROUPED, INDEXED
 from support.engines import load
 
 
@@ -58,3 +58,15 @@ def test_a_profile_counts_overlapping_kernels_once():
         "selection": 2,
     }
     assert seconds == expected | {"small operations": 0}
+
+
+def test_floors_of_experts_and_the_indexer_by_hand():
+    config = INDEXED | {"model_type": "glm_moe_dsa", "index_topk_pattern": "FSS"}
+    outline = Outline.of_shape("tiny", config, torch.device("cpu"), "auto")
+    decoder = Model.load(outline, Kernels("torch")).decoder
+    attention = (24 + 40) * 64 + 96 * 24 + 4 * 28 * 32 + 64 * 48
+    indexer, expert = 32 * 16 * 24 + 16 * 64 + 32 * 64, 3 * 32 * 64
+    always = 3 * attention + indexer + 3 * 96 * 64 + 2 * (8 * 64 + 2 * expert) + 256 * 64
+    # Two tokens choose 2 of 8 experts each, and so 3.5 different ones on average.
+    weights, cache = always + 2 * 3.5 * expert, 2 * (3 * 8 * 40 + 101 * 16)
+    assert decode_floor_s(decoder, [(100, 1)] * 2, 1, Ceilings(4, 1)) == weights + cache

@@ -10,6 +10,13 @@ from sparsegen.runtime.execution.packing import Shape
 from support.engines import LOSSLESS, THIN, load, prompts, token_ids
 from support.targets import GPU, on_both_backends, on_devices
 
+EVERY_PATH = [
+    ("llama", THIN),
+    ("llama", LOSSLESS),
+    ("deepseek-v3", THIN | {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+    ("glm-dsa", {}),
+]
+
 
 @given(st.builds(Shape, st.integers(1, 20_000), *[st.integers(0, 600)] * 6))
 def test_rounding_never_shrinks_a_shape(shape):
@@ -70,9 +77,9 @@ def test_graphs_equal_eager(tiny, target, mode, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("enforce_eager", [False, True])
-@pytest.mark.parametrize("mode", [THIN, LOSSLESS])
-def test_a_step_never_waits_for_the_device(tiny, enforce_eager, mode):
-    engine = load(tiny("llama"), GPU, enforce_eager=enforce_eager, temperature=1.0, top_k=9, **mode)
+@pytest.mark.parametrize(("name", "mode"), EVERY_PATH)
+def test_a_step_never_waits_for_the_device(tiny, enforce_eager, name, mode):
+    engine = load(tiny(name), GPU, enforce_eager=enforce_eager, temperature=1.0, top_k=9, **mode)
     launch = engine.runner.launch
 
     def strict_launch(plan):
@@ -85,21 +92,22 @@ def test_a_step_never_waits_for_the_device(tiny, enforce_eager, mode):
     engine.runner.launch = strict_launch
     token_ids(engine, prompts(5), max_tokens=5, repetition_penalty=2, logprobs=2, prompt_logprobs=2)
     token_ids(engine, prompts(5, 90), max_tokens=30)
-    assert engine.stats.rectifications + engine.stats.draft_rounds > 0
+    assert engine.stats.rectifications + engine.stats.draft_rounds > 0 or not mode
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", [THIN, LOSSLESS])
-def test_no_length_compiles_a_kernel_again(tiny, mode, monkeypatch):
+@pytest.mark.parametrize(("name", "mode"), EVERY_PATH)
+def test_no_length_compiles_a_kernel_again(tiny, name, mode, monkeypatch):
     import triton
 
     monkeypatch.setattr(packing, "SHORT_PASS_PREFIX", 100)
-    token_ids(load(tiny("llama"), GPU, **mode), prompts(5, 150), max_tokens=20)
+    for lengths in [(5, 150), [300] * 8]:  # the second step is too large for a graph
+        token_ids(load(tiny(name), GPU, **mode), prompts(*lengths), max_tokens=20)
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
     )
-    engine = load(tiny("llama"), GPU, max_model_len=400, kv_cache_tokens=3000, **mode)
+    engine = load(tiny(name), GPU, max_model_len=400, kv_cache_tokens=3000, **mode)
     for lengths in [(1,), (16, 64, 333), range(1, 300, 7)]:
         token_ids(engine, prompts(*lengths), max_tokens=33)
     assert compiled == []

@@ -22,6 +22,7 @@ from support.targets import TWINS, on_devices, on_triton
         ("llama", {"kv_cache_tokens": 384}),
         ("qwen2-half-sliding", {}),
         ("gpt2", {}),
+        ("deepseek-v3", {}),
     ],
 )
 def test_greedy_output_equals_dense(tiny, target, name, changes):

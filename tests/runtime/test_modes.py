@@ -44,7 +44,7 @@ def test_output_does_not_depend_on_how_rows_are_run(tiny, target, mode):
 
 
 @on_devices
-@pytest.mark.parametrize("name", ["llama", "qwen2-half-sliding", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "qwen2-half-sliding", "gpt2", "deepseek-v2"])
 def test_sparse_with_every_block_selected_equals_dense(tiny, target, name):
     rows = sampled_rows()
     dense = token_ids(load(tiny(name), target, preset="dense"), rows)

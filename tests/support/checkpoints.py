@@ -146,3 +146,9 @@ def edit_json(path, remove=(), **changes):
 
 def oracle(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def oracle_logits(reference, prompt, output):
+    with torch.no_grad():
+        tokens = torch.tensor([prompt + output[:-1]], device=reference.device)
+        return reference(tokens).logits[0, len(prompt) - 1 :].float().cpu()

@@ -31,11 +31,11 @@ def block_quantized(weight, rows, columns, powers_of_two=False):
     return codes, scales, codes.float() * spread
 
 
-def fp8_layer(weight, group, bias=None):
+def fp8_layer(weight, group, bias=None, largest=440):
     """A layer or stack with a scale for each output and `group` inputs, and its plain weights."""
     groups = torch.nn.functional.pad(weight.float(), (0, -weight.shape[-1] % group))
     # Scales that bfloat16 holds, so that only the products' own rounding is left.
-    scales = (groups.unflatten(-1, (-1, group)).abs().amax(-1) / 440).bfloat16().float()
+    scales = (groups.unflatten(-1, (-1, group)).abs().amax(-1) / largest).bfloat16().float()
     spread = scales.repeat_interleave(group, -1)[..., : weight.shape[-1]]
     codes = (weight / spread).to(torch.float8_e4m3fn)
     return Linear(codes.view(torch.uint8), bias, scales, group), codes.float() * spread

@@ -112,6 +112,7 @@ def multiply(
         gains = _load_scales(scales, rows, first, STEP, matrix)
         up_gains = _load_scales(scales, rows + matrix.gated * matrix.outputs, first, STEP, matrix)
     await_inputs()
+    tl.assume(steps > 0)  # or ptxas waits for each matrix instruction in turn
     for step in range(steps):
         start = first + step * STEP
         IS_READ: tl.constexpr = matrix.stride % STEP == 0
