@@ -11,7 +11,7 @@ from torch import Tensor
 from .layout import Linear
 
 LARGEST = 448.0
-# A cache row's scale is a normal float16, and so is any code times it.
+# Kernels may apply a cache row's scale in float16, where it is normal and cannot overflow a code.
 LEAST_SCALE, MOST_SCALE = 2.0**-14, 146.0
 
 
@@ -28,9 +28,9 @@ def decode(codes: Tensor) -> Tensor:
 
 
 def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Cache rows [..., D] as codes [..., D] and float16 scales [..., 1]."""
+    """Cache rows [..., D] as codes [..., D] and float32 scales [..., 1]."""
     scales = rows.abs().amax(-1, keepdim=True).float() / LARGEST
-    scales = scales.clamp_(LEAST_SCALE, MOST_SCALE).half()
+    scales = scales.clamp_(LEAST_SCALE, MOST_SCALE)
     return encode(rows, scales), scales
 
 

@@ -28,7 +28,7 @@ class PagedKV:
     v: Tensor  # [pages, Hkv, page_size, Dv]; may be a view of k's leading channels
     table: Tensor  # [seats, W] int32, the pages of each seat's sequence in order
     # With these, k and v hold FP8 codes.
-    k_scales: Tensor | None = None  # [pages, Hkv, page_size, 1] float16
+    k_scales: Tensor | None = None  # [pages, Hkv, page_size, 1] float32
     v_scales: Tensor | None = None
 
     @property

@@ -26,11 +26,24 @@ def decode(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def decode_byte(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """`decode` of one byte of each int16."""
+    if cuda_capability_geq(8, 9):
+        code: tl.constexpr = (
+            f"{{ .reg .b32 both; .reg .b16 pair; prmt.b32 both, $1, 0, {0x20 + 0x11 * BYTE}; "
+            "cvt.u16.u32 pair, both; cvt.rn.f16x2.e4m3x2 $0, pair; }"
+        )
+        return tl.inline_asm_elementwise(code, "=r,r", [words], tl.float16, is_pure=True, pack=2)
+    else:
+        return _as_float16(words << (8 - 8 * BYTE)) * 256
+
+
+@triton.jit
 def quantize_rows(rows: tl.tensor, peaks: tl.tensor) -> tl.tuple:
-    """The codes and float16 scales of float32 rows whose largest magnitudes are `peaks`."""
-    scales = tl.clamp(peaks / LARGEST, LEAST_SCALE, MOST_SCALE).to(tl.float16)
+    """The codes and scales of float32 rows whose largest magnitudes are `peaks`."""
+    scales = tl.clamp(peaks / LARGEST, LEAST_SCALE, MOST_SCALE)
     # Times 2^-120, a float32 has the code's exponent, subnormals included. Round half to even.
-    size = tl.minimum(tl.abs(rows) / scales.to(tl.float32), LARGEST) * 2.0**-120
+    size = tl.minimum(tl.abs(rows) / scales, LARGEST) * 2.0**-120
     bits = size.to(tl.int32, bitcast=True)
     codes = (bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20
     return (codes | tl.where(rows < 0, 0x80, 0)).to(tl.uint8), scales

@@ -29,7 +29,7 @@ def entry_planes(config: DecoderConfig, kv_cache_dtype: str) -> list[Plane]:
     if kv_cache_dtype == "auto":
         return config.planes
     codes = [replace(plane, dtype=torch.uint8) for plane in config.planes]
-    return codes + [replace(p, name=f"{p.name}_scales", width=1, dtype=torch.half) for p in codes]
+    return codes + [replace(p, name=f"{p.name}_scales", width=1, dtype=torch.float) for p in codes]
 
 
 def token_bytes(planes: list[Plane], dtype: torch.dtype, layers: int) -> float:
@@ -100,7 +100,7 @@ def _working_bytes(
     if needs_unpacking(config, (plane.name for plane in planes)):
         total += unpacking_bytes(config, max_len, element_bytes)
     if config.indexer:
-        total += 2 * SCORED_QUERIES * max_len * torch.float32.itemsize
+        total += 3 * SCORED_QUERIES * max_len * torch.float32.itemsize
     return total + WORKSPACE_BYTES
 
 

@@ -31,7 +31,7 @@ def test_rotate_and_cache_row(target, dim, width, normed, turning, centred, is_f
     expected_q, expected_row = turned(q), turned(torch.cat([inner, row[:, normed:]], 1)[:, None])
 
     k = both.new_zeros(4, 1, 16, width, dtype=torch.uint8 if is_fp8 else torch.float32)
-    scales = k[..., :1].half() if is_fp8 else None
+    scales = k[..., :1].float() if is_fp8 else None
     slots, angles = target.ints([63, 0, 17]), torch.cat([turns.cos(), turns.sin()], 1)
     target.kernels.rotate_and_cache_row(q, row, norm, PagedKV(k, k, None, scales), slots, angles)
     assert_close(q, expected_q)

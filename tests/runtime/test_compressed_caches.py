@@ -79,7 +79,7 @@ def test_an_fp8_cache_is_smaller_and_close(tiny, target, name):
     errors = (first_logits(small, rows) - expected).norm(dim=1) / expected.norm(dim=1)
     assert 1e-3 < errors.min() < 0.15  # others may have changed an expert or a chosen token
     sizes = (token_bytes(engine.entry_planes, torch.float32, 1) for engine in (plain, small))
-    assert next(sizes) > 3.5 * next(sizes)
+    assert next(sizes) > 3 * next(sizes)
 
 
 @on_devices

@@ -104,7 +104,7 @@ def call_plain():
 
 def call_fp8():
     q, kv, queries, out, scale = attention_arguments(28, 4, 128, 128, torch.bfloat16)
-    codes, scales = kv.k.byte(), kv.k[..., :1].half()
+    codes, scales = kv.k.byte(), kv.k[..., :1].float()
     kv = PagedKV(codes, codes.clone(), kv.table, scales, scales)
     ops.rotate_and_cache(q, kv, ints(32), torch.zeros(32, 128), None)
     ops.decode(q, kv, queries, out, scale)

@@ -60,7 +60,7 @@ def save_block_scaled(source, folder, block, kept_plain=(), byte_scales=False):
 
 def quantized_rows(rows):
     """Codes, scales [..., 1], and the float32 values that they stand for."""
-    scales = (rows.float().abs().amax(-1, keepdim=True) / 448).clamp(min=2**-14).half()
+    scales = (rows.float().abs().amax(-1, keepdim=True) / 448).clamp(min=2**-14)
     codes = (rows.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
     return codes.view(torch.uint8), scales, codes.float() * scales
 

@@ -29,6 +29,7 @@ from .flash import (
     scan_width,
     store_rows,
 )
+from .paired import absorb_pairs, empty_pairs, joined, split_queries
 from .tiles import decode_tiles
 
 
@@ -76,7 +77,7 @@ def _decode(
         units, units.shape[-1], selection.kept if selection else None, scale * LOG2_E.value,
         UNIT=selection.block_size if selection else geo.page_size, WINDOW=window or 0,
         HEADS=power_of_two(heads), ROWS=tiles.rows, KEYS=tiles.keys,
-        SCAN=scan_width(queries), geo=geo,
+        SCAN=scan_width(queries), PAIRED=tiles.paired, geo=geo,
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
 
@@ -130,6 +131,7 @@ def _attend_runs(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SCAN: tl.constexpr,
+    PAIRED: tl.constexpr,
     geo: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (geo.group + HEADS - 1) // HEADS
@@ -137,7 +139,7 @@ def _attend_runs(
     head, share = tl.program_id(0) // SLICES, tl.program_id(1)
     first_head = head * geo.group + (tl.program_id(0) % SLICES) * HEADS
     heads = (head + 1) * geo.group - first_head
-    lanes = tl.arange(0, ROWS)
+    lanes, planes = tl.arange(0, ROWS), (k, k_scales, v, v_scales)
 
     _, _, all_tiles = _visible_range(kv_lens, kept, tl.arange(0, SCAN), batch, UNIT, WINDOW, KEYS)
     work = tl.sum(all_tiles, 0)
@@ -155,7 +157,10 @@ def _attend_runs(
         await_inputs()  # as late as can be: all so far was known before the step began
         queries = load_queries(q + (row + lanes) * geo.dim, lanes < heads, geo)
 
-        softmax = empty_softmax(ROWS, geo)
+        if PAIRED:
+            operands, running = split_queries(queries), empty_pairs(ROWS, geo)
+        else:
+            running = empty_softmax(ROWS, geo)
         skipped = begin // KEYS - sequence_start
         for tile in range(cursor + skipped, run_stop + skipped):
             tokens = tile * KEYS + tl.arange(0, KEYS)
@@ -164,10 +169,13 @@ def _attend_runs(
                 rows = page_rows(listed, head, tile * KEYS, end, KEYS, geo)
             else:
                 rows = block_rows(listed, head, tokens, end, UNIT, geo)
-            logits, values = read_tile(queries, (k, k_scales, v, v_scales), rows, valid, geo)
-            logits = tl.where(valid[None, :], logits, float("-inf"))
-            softmax = absorb(softmax, logits, values, scale)
-        output, log_sum = finish(softmax)
+            if PAIRED:
+                running = absorb_pairs(running, operands, planes, rows, valid, scale, geo)
+            else:
+                logits, values = read_tile(queries, planes, rows, valid, geo)
+                logits = tl.where(valid[None, :], logits, float("-inf"))
+                running = absorb(running, logits, values, scale)
+        output, log_sum = finish(joined(running) if PAIRED else running)
 
         if run_stop - cursor == tiles:
             live = lanes < tl.where(tiles > 0, heads, 0)  # a padding entry has no tiles

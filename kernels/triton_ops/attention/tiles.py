@@ -1,6 +1,6 @@
 """Attention's tile sizes. Hopper's were measured on an H100; the others only have to fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..launch import Card, power_of_two
 from .flash import Geometry
@@ -15,6 +15,7 @@ class AttentionTiles:
     resident: int  # programs that share a multiprocessor
     bulk_copy: bool = False  # fetch keys and values with the tensor memory accelerator
     registers: int | None = None  # a cap, so that `resident` programs fit
+    paired: bool = False  # read FP8 codes two at a time
 
 
 def _row_bytes(geo: Geometry, element_bytes: int) -> int:
@@ -39,6 +40,12 @@ def _is_latent(geo: Geometry, element_bytes: int, card: Card) -> bool:
 
 
 def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) -> AttentionTiles:
+    tiles = _decode_tiles(geo, element_bytes, card, sparse)
+    can_pair = all(width % 32 == 0 for width in (geo.dim, geo.value_dim))
+    return replace(tiles, paired=geo.is_fp8 and tiles.rows == 16 and can_pair)
+
+
+def _decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) -> AttentionTiles:
     rows = max(16, min(64, power_of_two(geo.group)))
     if _is_latent(geo, element_bytes, card):
         if rows <= 32:
@@ -46,6 +53,8 @@ def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) ->
         return AttentionTiles(64, keys=64, warps=8, stages=2, resident=1)
     if rows > 16 or not _is_tuned(geo, element_bytes, card):
         return _fitted(geo, element_bytes, card, rows)
+    if geo.is_fp8:
+        return AttentionTiles(rows, keys=64, warps=4, stages=3, resident=4, registers=128)
     if sparse:
         return AttentionTiles(rows, keys=128, warps=4, stages=3, resident=2)
     return AttentionTiles(rows, keys=64, warps=4, stages=2, resident=4, registers=128)
@@ -55,7 +64,8 @@ def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: bool) -> 
     if _is_latent(geo, element_bytes, card):
         return AttentionTiles(64, keys=64, warps=8, stages=2, resident=1)
     if card.is_hopper and element_bytes == 2 and 512 < _row_bytes(geo, 2) <= 1024:
-        return AttentionTiles(128, keys=64, warps=8, stages=2, resident=1)
+        stages = 3 if _row_bytes(geo, 2) <= 640 else 2
+        return AttentionTiles(128, keys=64, warps=8, stages=stages, resident=1)
     if not _is_tuned(geo, element_bytes, card):
         return _fitted(geo, element_bytes, card, rows=64)
     if geo.is_fp8 or geo.page_size % 64 or not geo.dim == geo.value_dim == geo.main:

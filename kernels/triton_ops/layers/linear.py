@@ -70,7 +70,6 @@ def _product(
     tiles: tl.constexpr,
 ) -> None:
     STEPS: tl.constexpr = matrix.stride // tiles.depth
-    SHARE: tl.constexpr = (STEPS + tiles.parts - 1) // tiles.parts
     OUTPUTS: tl.constexpr = matrix.outputs
     TOKENS: tl.constexpr = tiles.tokens
     ROWS: tl.constexpr = tiles.outputs
@@ -80,8 +79,11 @@ def _product(
     # Rows past the edge read the last real one, so that the loop needs no masks.
     rows = tl.minimum(outputs, OUTPUTS - 1).to(tl.int64)[:, None]
     inputs = x + tl.minimum(tokens, token_count - 1)[None, :] * matrix.depth
-    first, steps = part * SHARE * tiles.depth, tl.minimum(SHARE, STEPS - part * SHARE)
-    acc, up = multiply(weight, scales, rows, inputs, first, steps, tiles.depth, matrix)
+    first = part * STEPS // tiles.parts
+    steps = (part + 1) * STEPS // tiles.parts - first
+    acc, up = multiply(
+        weight, scales, rows, inputs, first * tiles.depth, steps, tiles.depth, matrix
+    )
 
     if bias is not None:
         acc += tl.where(part == 0, tl.load(bias + rows), 0.0)

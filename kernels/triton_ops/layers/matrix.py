@@ -97,7 +97,7 @@ def multiply(
     """Products [ROWS, TOKENS] with `rows` [ROWS, 1] and, if gated, with the up projection's.
 
     inputs: [1, TOKENS], where each token's row begins
-    first:  the stored element that the `steps` steps begin at
+    first:  the stored element at which the steps begin; there is at least one
     """
     BYTES: tl.constexpr = 1 if scales is None else 2
     IS_WHOLE: tl.constexpr = matrix.depth == BYTES * matrix.stride and matrix.stride % STEP == 0

@@ -75,7 +75,7 @@ def _route(
         merits = tl.where(_in_best_groups(merits, EXPERTS, GROUPS, routing), merits, NEVER)
 
     picks, picked_shares = tl.zeros([CHOICES], tl.int32), tl.zeros([CHOICES], tl.float32)
-    for choice in tl.static_range(routing.chosen):
+    for choice in range(routing.chosen):
         best = tl.argmax(merits, 0)
         share = tl.sum(tl.where(experts == best, shares, 0.0), 0)
         picks = tl.where(choices == choice, best, picks)

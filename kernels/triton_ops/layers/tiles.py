@@ -1,6 +1,6 @@
 """The products' tile sizes. Hopper's were measured on an H100; the others only have to fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..launch import Card, ceil_div, power_of_two
 from .matrix import Matrix
@@ -24,36 +24,46 @@ def gated_tiles(tokens: int, outputs: int, depth: int, card: Card) -> ProductTil
 
 
 def product_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
-    """Tiles for a half-precision product, or None where cuBLAS is at least as fast.
-
-    Each program takes 64 outputs. The aim is one program on as many multiprocessors as can be.
-    """
+    """Tiles for a half-precision product, or None where cuBLAS is at least as fast."""
     if matrix.scales:
         return _fp8_tiles(tokens, matrix, card, split)
     depth, gated = matrix.depth, matrix.gated
     if not card.is_hopper or depth % 128 or tokens > (256 if depth <= 4096 else 64):
         return None
+    if ceil_div(matrix.outputs, 64) <= card.multiprocessors:
+        return _one_wave(tokens, matrix, card, split)
+    if tokens <= 16:
+        return ProductTiles(16, 64, 128, warps=4, stages=3)
+    return ProductTiles(_width(tokens), 64, 64, 4, stages=3) if gated and tokens <= 128 else None
+
+
+def _width(tokens: int) -> int:
+    return max(16, min(64, power_of_two(tokens)))
+
+
+def _one_wave(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
+    """64 outputs to a program, and one program on as many multiprocessors as can be."""
     columns = ceil_div(matrix.outputs, 64)
-    widest = max(16, min(64, power_of_two(tokens)))
-    if columns > card.multiprocessors:
-        if tokens <= 16:
-            return ProductTiles(16, 64, 128, warps=4, stages=3)
-        return ProductTiles(widest, 64, 64, warps=4, stages=3) if gated and tokens <= 128 else None
-    for parts in (4, 2) if split and depth >= 1024 else (1,):
+    for parts in (4, 2) if split and matrix.depth >= 1024 else (1,):
         for tile in (16, 32, 64):
-            if tile <= widest and ceil_div(tokens, tile) * columns * parts <= card.multiprocessors:
-                return ProductTiles(tile, 64, 128, warps=4, stages=4 if gated else 6, parts=parts)
+            programs = ceil_div(tokens, tile) * columns * parts
+            if tile <= _width(tokens) and programs <= card.multiprocessors:
+                return ProductTiles(tile, 64, 128, 4, stages=4 if matrix.gated else 6, parts=parts)
     return None
 
 
 def _fp8_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
+    """cuBLAS needs the weights widened first, which only many tokens make up for."""
     if tokens > 1024:
         return None
-    if tokens > 64 and card.is_hopper:
+    if card.is_hopper and (tiles := _one_wave(tokens, matrix, card, split)):
+        is_deep = tiles.tokens == 16 and matrix.stride % 128 == 0
+        return replace(tiles, stages=5) if is_deep else replace(tiles, depth=64, stages=6)
+    if tokens <= 64 or not card.is_hopper:
+        return ProductTiles(_width(tokens), 64, 64, warps=4, stages=3)
+    if matrix.gated:
         return ProductTiles(128, 128, 64, warps=8, stages=3)
-    tile = max(16, min(64, power_of_two(tokens)))
-    parts = 4 if split and matrix.depth >= 1024 else 1
-    return ProductTiles(tile, 64, 64, warps=4, stages=3, parts=parts)
+    return ProductTiles(64, 128, 64, warps=8, stages=4)
 
 
 def expert_tiles(
@@ -63,6 +73,7 @@ def expert_tiles(
     if element_bytes > 2:
         return ProductTiles(16, 64, 32, warps=4, stages=2)
     if tokens_each > 64 and card.is_hopper:
-        return ProductTiles(128, 128, 64, warps=8, stages=3)
+        return ProductTiles(128, 128, 64, warps=8, stages=3 if matrix.scales else 4)
     tile = 16 if tokens_each <= 10 else 32 if tokens_each <= 24 else 64
-    return ProductTiles(tile, 64, 64, warps=4, stages=3)
+    is_deep = card.is_hopper and tile == 16 and not matrix.scales
+    return ProductTiles(tile, 64, 128 if is_deep else 64, warps=4, stages=3)

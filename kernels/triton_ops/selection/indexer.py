@@ -16,7 +16,7 @@ from .blocks import LOWEST, middle_of, sortable
 SCORED_KEYS = 64
 PROGRAMS_PER_SM = 8
 STAGES = 3
-RANKED_TOKENS = 8192  # at a time
+RANKED_TOKENS = 4096  # at a time
 RANKING_WARPS = 16
 
 
@@ -47,10 +47,11 @@ def top_tokens(
 
     kept: [B] int32, the lesser of `count` and the query's keys
     """
+    listed = torch.empty_like(scores, dtype=torch.int32)
     chosen = scores.new_empty(len(queries), 1, count, dtype=torch.int32)
     launch(
         _top_tokens, (len(queries),), card_of(scores.device),
-        scores, chosen, chosen.shape[2], kv.table, kv.table.shape[1],
+        scores, listed, chosen, count, kv.table, kv.table.shape[1],
         queries.seats, queries.kv_lens, kept,
         PAGE=kv.page_size, TILE=RANKED_TOKENS, num_warps=RANKING_WARPS,
     )  # fmt: skip
@@ -103,11 +104,56 @@ def _ranks(scores: tl.tensor, tokens: tl.tensor, end: tl.tensor) -> tl.tensor:
     return tl.where(tokens < end, sortable(loaded), LOWEST)
 
 
-@triton.jit(do_not_specialize=["chosen_width", "table_width"])
+@triton.jit
+def _listed_ranks(shortlist: tl.tuple, places: tl.tensor) -> tl.tuple:
+    scores, listed, length = shortlist
+    tokens = tl.load(listed + places, places < length, other=0)
+    return tokens, tl.where(places < length, sortable(tl.load(scores + tokens)), LOWEST)
+
+
+@triton.jit
+def _append(out: tl.tensor, values: tl.tensor, picked: tl.tensor) -> tl.tensor:
+    """Store the picked values in order, and return how many they are."""
+    tl.store(out + tl.cumsum(picked.to(tl.int32), 0) - 1, values, picked)
+    return tl.sum(picked.to(tl.int32), 0)
+
+
+@triton.jit
+def _threshold(
+    held: tl.tensor,
+    shortlist: tl.tuple,
+    low: tl.tensor,
+    high: tl.tensor,
+    reaching: tl.tensor,
+    wanted: tl.tensor,
+    slack: tl.tensor,
+) -> tl.tuple:
+    """Bisect for a rank that `wanted` reach, of those held and of the shortlist past them.
+
+    Returns it, how many reach it, and, if ties put that over the slack, how many pass it.
+    """
+    TILE: tl.constexpr = held.shape[0]
+    passing = 0
+    while (low < high) & (reaching > wanted + slack):
+        middle = middle_of(low, high)
+        hits = (held >= middle).to(tl.int32)
+        for start in range(TILE, shortlist[2], TILE):
+            hits += (_listed_ranks(shortlist, start + tl.arange(0, TILE))[1] >= middle).to(tl.int32)
+        at_middle = tl.sum(hits, 0)
+        enough = at_middle >= wanted
+        low = tl.where(enough, middle, low)
+        high = tl.where(enough, high, middle - 1)
+        reaching = tl.where(enough, at_middle, reaching)
+        passing = tl.where(enough, passing, at_middle)
+    return low, reaching, passing
+
+
+@triton.jit(do_not_specialize=["count", "table_width"])
 def _top_tokens(
     scores: tl.tensor,
+    listed: tl.tensor,
     chosen: tl.tensor,
-    chosen_width: tl.tensor,
+    count: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
     seats: tl.tensor,
@@ -116,45 +162,35 @@ def _top_tokens(
     PAGE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Bisects for a threshold as the top-k of blocks does, but streams the scores from L2."""
+    """The scores outgrow the registers, so two passes first cut them down to a shortlist."""
     query, lanes = tl.program_id(0), tl.arange(0, TILE)
     await_inputs()
     end, wanted = tl.load(kv_lens + query), tl.load(kept + query)
     pages = table + tl.load(seats + query) * table_width
-    scores += query.to(tl.int64) * table_width * PAGE
+    line = query.to(tl.int64) * table_width * PAGE
+    scores, listed, chosen = scores + line, listed + line, chosen + query * count
 
-    # If more than `wanted` lanes have a score that reaches a threshold, no pass need count them.
+    # A rank that the best of `wanted` lanes reach is reached by as many tokens, and few more.
     best = tl.full([TILE], LOWEST, tl.int32)
-    for start in range(0, tl.where(wanted < end, end, 0), TILE):
+    for start in range(0, end, TILE):
         best = tl.maximum(best, _ranks(scores, start + lanes, end))
-    low, high, reaching, above = LOWEST + 1 + 0 * end, tl.max(best, 0), end, 0
-    while (low < high) & (reaching != wanted):
-        middle = middle_of(low, high)
-        at_middle = tl.sum((best >= middle).to(tl.int32), 0)
-        if (at_middle <= wanted) & (end > TILE):
-            hits = tl.zeros([TILE], tl.int32)
-            for start in range(0, end, TILE):
-                hits += (_ranks(scores, start + lanes, end) >= middle).to(tl.int32)
-            at_middle = tl.sum(hits, 0)
-        enough = at_middle >= wanted
-        low = tl.where(enough, middle, low)
-        high = tl.where(enough, high, middle - 1)
-        reaching = tl.where(enough, at_middle, reaching)
-        above = tl.where(enough, above, at_middle)
-
-    # Unless exactly enough reach `low`, `above` of them pass it, and its ties fill the rest.
-    ties = wanted - above
-    chosen += query * chosen_width
+    low, high, length = tl.full([], LOWEST + 1, tl.int32), tl.max(best, 0), 0
+    low, _, _ = _threshold(best, (scores, listed, length), low, high, end, wanted, wanted // 4)
     for start in range(0, end, TILE):
         tokens = start + lanes
-        ranks = _ranks(scores, tokens, end)
-        picked = (ranks >= low) & (tokens < end)
-        if reaching != wanted:
+        length += _append(listed + length, tokens, _ranks(scores, tokens, end) >= low)
+    tl.debug_barrier()
+
+    shortlist = scores, listed, length
+    held = _listed_ranks(shortlist, lanes)[1]
+    low, reaching, passing = _threshold(held, shortlist, low, high, length, wanted, 0)
+    ties = wanted - passing
+    for start in range(0, length, TILE):
+        tokens, ranks = _listed_ranks(shortlist, start + lanes)
+        picked = ranks >= low
+        if reaching > wanted:
             tied = (ranks == low).to(tl.int32)
             picked &= (tied == 0) | (tl.cumsum(tied, 0) <= ties)
             ties -= tl.sum(tied, 0)
         page = tl.load(pages + tokens // PAGE, picked)
-        tl.store(
-            chosen + tl.cumsum(picked.to(tl.int32), 0) - 1, page * PAGE + tokens % PAGE, picked
-        )
-        chosen += tl.sum(picked.to(tl.int32), 0)
+        chosen += _append(chosen, page * PAGE + tokens % PAGE, picked)
