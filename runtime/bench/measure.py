@@ -99,7 +99,8 @@ def _time_apart(
     run_apart(engine, requests, min(steps, workload.warm_up_len or PROBE_STEPS), random_cache=True)
     if not random_cache:
         chunk = min(len(requests[0].prompt_token_ids or ()), PROBE_PROMPT)
-        run_whole(engine, random_requests([(chunk, 1)], engine.model.vocabulary))
+        # Twice: the second shares the pages, and is a short pass, as a prompt's tail may be.
+        run_whole(engine, 2 * random_requests([(chunk, 1)], engine.model.vocabulary))
     timings = [run_apart(engine, requests, steps, random_cache) for _ in range(workload.repeats)]
     return median(prefill_s for prefill_s, _ in timings), [run for _, run in timings]
 

@@ -70,7 +70,7 @@ def test_a_sparse_step_reads_the_best_blocks(target, heads, kv_heads, dim, block
 
 
 @on_both_backends
-@pytest.mark.parametrize("shape", [(14, 2, 128), (20, 1, 576, 512)])
+@pytest.mark.parametrize("shape", [(14, 2, 128), (20, 1, 576, 512), (4, 1, 40, 32)])
 def test_a_sparse_step_over_fp8_and_latent_caches(target, shape):
     case = with_fp8_cache(make_case(target, [3, 200], [1, 1], *shape, page_size=64))
     check_sparse_step(target, case, 16, kept=[1, 6])

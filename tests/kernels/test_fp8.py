@@ -74,7 +74,7 @@ def test_the_cache_holds_each_head_rounded_to_nearest(target):
     ("shape", "dtype"),
     [((14, 2, 128), "half"), ((16, 1, 576, 512), "half"), ((4, 1, 40, 32), torch.float32)],
 )
-def test_attention_over_an_fp8_cache(target, operation, shape, dtype):
+def test_attention_over_an_fp8_cache(target, operation, shape, dtype, hopper_tiles):
     def uneven(q, keys):
         for rows in keys:
             rows *= torch.rand(*rows.shape[:2], 1, device=rows.device) + 0.1

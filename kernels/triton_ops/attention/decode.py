@@ -6,6 +6,7 @@ for one long row or hundreds of ragged ones, and a CUDA graph needs no split cou
 falls inside a sequence, the last program to finish a run of it merges the runs.
 """
 
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -15,21 +16,8 @@ from torch import Tensor
 
 from ...layout import PagedKV, Queries, Selection
 from ..launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
-from .flash import (
-    Geometry,
-    absorb,
-    block_rows,
-    empty_softmax,
-    find_owner,
-    finish,
-    load_queries,
-    merge_runs,
-    page_rows,
-    read_tile,
-    scan_width,
-    store_rows,
-)
-from .paired import absorb_pairs, empty_pairs, joined, split_queries
+from .cache import Geometry, block_rows, find_owner, page_rows, scan_width, store_rows
+from .softmax import empty_softmax, finish, load_operands, merge_runs, take_in
 from .tiles import decode_tiles
 
 
@@ -77,7 +65,7 @@ def _decode(
         units, units.shape[-1], selection.kept if selection else None, scale * LOG2_E.value,
         UNIT=selection.block_size if selection else geo.page_size, WINDOW=window or 0,
         HEADS=power_of_two(heads), ROWS=tiles.rows, KEYS=tiles.keys,
-        SCAN=scan_width(queries), PAIRED=tiles.paired, geo=geo,
+        SCAN=scan_width(queries), geo=replace(geo, paired=tiles.paired),
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
 
@@ -131,7 +119,6 @@ def _attend_runs(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SCAN: tl.constexpr,
-    PAIRED: tl.constexpr,
     geo: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (geo.group + HEADS - 1) // HEADS
@@ -155,12 +142,9 @@ def _attend_runs(
         listed = units + listing * units_stride
         run_stop = tl.minimum(stop, sequence_start + tiles)
         await_inputs()  # as late as can be: all so far was known before the step began
-        queries = load_queries(q + (row + lanes) * geo.dim, lanes < heads, geo)
+        queries = load_operands(q + (row + lanes) * geo.dim, lanes < heads, geo)
 
-        if PAIRED:
-            operands, running = split_queries(queries), empty_pairs(ROWS, geo)
-        else:
-            running = empty_softmax(ROWS, geo)
+        softmax = empty_softmax(ROWS, geo)
         skipped = begin // KEYS - sequence_start
         for tile in range(cursor + skipped, run_stop + skipped):
             tokens = tile * KEYS + tl.arange(0, KEYS)
@@ -169,13 +153,8 @@ def _attend_runs(
                 rows = page_rows(listed, head, tile * KEYS, end, KEYS, geo)
             else:
                 rows = block_rows(listed, head, tokens, end, UNIT, geo)
-            if PAIRED:
-                running = absorb_pairs(running, operands, planes, rows, valid, scale, geo)
-            else:
-                logits, values = read_tile(queries, planes, rows, valid, geo)
-                logits = tl.where(valid[None, :], logits, float("-inf"))
-                running = absorb(running, logits, values, scale)
-        output, log_sum = finish(joined(running) if PAIRED else running)
+            softmax = take_in(softmax, queries, planes, rows, valid, valid[None, :], scale, geo)
+        output, log_sum = finish(softmax, geo)
 
         if run_stop - cursor == tiles:
             live = lanes < tl.where(tiles > 0, heads, 0)  # a padding entry has no tiles

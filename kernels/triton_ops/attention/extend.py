@@ -8,6 +8,8 @@ and loses nothing in a type with float32's exponent, unless a far key beats the 
 nats. A tile in which one does is computed again with a running peak.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -16,20 +18,16 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...layout import Mask, PagedKV, Queries
 from ..launch import LOG2_E, Card, await_inputs, card_of, ceil_div, dot, launch
-from .flash import (
-    Geometry,
+from .cache import Geometry, find_owner, page_row, page_rows, scan_width, store_rows
+from .softmax import (
     absorb,
     absorb_at_peak,
     empty_softmax,
-    find_owner,
     finish,
-    load_queries,
+    load_operands,
     merge_runs,
-    page_row,
-    page_rows,
     read_tile,
-    scan_width,
-    store_rows,
+    take_in,
 )
 from .tiles import AttentionTiles, extend_tiles
 
@@ -107,7 +105,7 @@ def _extend(
     short: bool,
 ) -> None:
     geo, card = Geometry.of(q, kv), card_of(q.device)
-    tiles = extend_tiles(geo, q.element_size(), card, short)
+    tiles = extend_tiles(geo, q.element_size(), card, queries.longest if short else 0)
     row_tiles = min(
         len(queries) * ceil_div(queries.longest * geo.group, tiles.rows),
         len(queries) + q.shape[0] * geo.group // tiles.rows,
@@ -120,7 +118,8 @@ def _extend(
         log_sums = q.new_empty(runs, dtype=torch.float32)
     if tiles.bulk_copy:
         k_tiles, v_tiles = _descriptor(kv.k, tiles.keys), _descriptor(kv.v, tiles.keys)
-    has_range = q.dtype != torch.float16 and not geo.is_fp8
+    if geo.is_fp8 and q.dtype == torch.bfloat16:
+        q = q.half()  # cast in the kernel, queries would be held in registers, not shared memory
     launch(
         _attend_tile, (row_tiles, geo.kv_heads, splits), card,
         q, kv.k, kv.k_scales, kv.v, kv.v_scales, k_tiles, v_tiles,
@@ -129,8 +128,9 @@ def _extend(
         queries.longest, kv.table, kv.table.stride(0),
         mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E.value,
         CAUSAL=causal or bool(window), WINDOW=window or 0,
-        HOLD_PEAK=causal and not (short or window or mask) and has_range,
-        ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries), geo=geo,
+        HOLD_PEAK=causal and not (short or window or mask) and q.dtype != torch.float16,
+        ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries),
+        geo=replace(geo, paired=tiles.paired),
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
     if short:
@@ -191,7 +191,7 @@ def _attend_tile(
     HEADS: tl.constexpr = geo.kv_heads * geo.group
     own_rows = tokens * HEADS + head * geo.group + pairs % geo.group
     q_rows = (tl.load(first_rows + sequence) * HEADS + own_rows).to(tl.int64)
-    queries = load_queries(q + q_rows * geo.dim, live, geo)
+    queries = load_operands(q + q_rows * geo.dim, live, geo)
 
     prefix = kv_len - count
     earliest = prefix + first_pair // geo.group
@@ -220,26 +220,29 @@ def _attend_tile(
     # Were the loop allowed to be empty, ptxas would wait for each matrix instruction in turn.
     if WINDOW == 0 and mask is None and first < clear:
         for step in range(first, clear):
-            if k_tiles is not None:
-                row = page_row(pages, head, step * KEYS, end, geo)
-                logits = tl.zeros([ROWS, KEYS], tl.float32)
-                logits = dot(queries[0], tl.trans(k_tiles.load([row, 0])), logits)
-                values = v_tiles.load([row, 0])
+            every = tl.full([KEYS], True, tl.int1)
+            rows = page_rows(pages, head, step * KEYS, end, KEYS, geo)
+            if geo.paired:
+                softmax = take_in(softmax, queries, planes, rows, every, every[None, :], scale, geo)
             else:
-                every = tl.full([KEYS], True, tl.int1)
-                rows = page_rows(pages, head, step * KEYS, end, KEYS, geo)
-                logits, values = read_tile(queries, planes, rows, every, geo)
-            if HOLD_PEAK:
-                softmax = absorb_at_peak(softmax, logits, values, scale)
-            else:
-                softmax = absorb(softmax, logits, values, scale)
+                if k_tiles is not None:
+                    row = page_row(pages, head, step * KEYS, end, geo)
+                    logits = tl.zeros([ROWS, KEYS], tl.float32)
+                    logits = dot(queries[0], tl.trans(k_tiles.load([row, 0])), logits)
+                    values = v_tiles.load([row, 0])
+                else:
+                    logits, values = read_tile(queries, planes, rows, every, geo)
+                if HOLD_PEAK:
+                    softmax = absorb_at_peak(softmax, logits, values, scale)
+                else:
+                    softmax = absorb(softmax, logits, values, scale)
     if HOLD_PEAK and tl.max(softmax[1], 0) > MOST_WEIGHT:
         softmax = empty_softmax(ROWS, geo)
         softmax = _absorb_masked(
             softmax, queries, cache, first, stop, last_seen, lines, live, scale, WINDOW, KEYS, geo
         )
 
-    output, log_sum = finish(softmax)
+    output, log_sum = finish(softmax, geo)
     if log_sums is not None:
         q_rows = (sequence * longest * HEADS + own_rows).to(tl.int64) * splits + split
         tl.store(log_sums + q_rows, log_sum, live)
@@ -273,8 +276,7 @@ def _absorb_masked(
             places = mask_lines[:, None] + keys[None, :]
             visible &= tl.load(places, visible & live[:, None], other=0) != 0
         rows = page_rows(pages, head, step * KEYS, end, KEYS, geo)
-        logits, values = read_tile(queries, planes, rows, valid, geo)
-        softmax = absorb(softmax, tl.where(visible, logits, float("-inf")), values, scale)
+        softmax = take_in(softmax, queries, planes, rows, valid, visible, scale, geo)
     return softmax
 
 

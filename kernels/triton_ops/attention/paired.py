@@ -1,4 +1,4 @@
-"""Flash attention for one tile of 16 query heads over an FP8 cache.
+"""Flash attention over an FP8 cache, for programs of 16 queries.
 
 Matrix units load 16-bit operands, and Triton would gather bytes one by one. So rows are read as
 int16, each holding an even channel and an odd one, and widened in registers. The two kinds of
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..fp8 import decode_byte
 from ..launch import dot
-from .flash import FLOOR, load_rows
+from .cache import load_rows
 
 # Weights times scales must be float16. This lifts them from its subnormals, and cannot overflow.
 GAIN = tl.constexpr(256.0)
@@ -23,14 +23,6 @@ def split_queries(queries: tl.tuple) -> tl.tuple:
     main_even, main_odd = main.reshape(main.shape[0], main.shape[1] // 2, 2).split()
     rest_even, rest_odd = rest.reshape(rest.shape[0], rest.shape[1] // 2, 2).split()
     return main_even, main_odd, rest_even, rest_odd
-
-
-@triton.jit
-def empty_pairs(ROWS: tl.constexpr, geo: tl.constexpr) -> tl.tuple:
-    """As `empty_softmax`, with the even and the odd channels' values apart."""
-    WORDS: tl.constexpr = geo.value_tile // 2
-    acc = tl.zeros([ROWS, WORDS], tl.float32)
-    return tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32), acc, acc
 
 
 @triton.jit
@@ -48,6 +40,7 @@ def absorb_pairs(
     planes: tl.tuple,
     rows: tl.tensor,
     valid: tl.tensor,
+    visible: tl.tensor,
     scale: tl.tensor,
     geo: tl.constexpr,
 ) -> tl.tuple:
@@ -61,7 +54,7 @@ def absorb_pairs(
         rest = load_rows(starts, valid, geo.main // 2, geo.rest // 2, geo.dim // 2)
         logits = _key_products(queries[2], queries[3], rest, logits)
     scales = tl.load(planes[1] + rows, valid, other=0.0)
-    logits = tl.where(valid[None, :], logits * (scales * scale)[None, :], float("-inf"))
+    logits = tl.where(visible, logits * (scales * scale)[None, :], float("-inf"))
     if not geo.shares_rows:
         starts = planes[2].to(tl.pointer_type(tl.int16)) + rows * (geo.value_stride // 2)
         words = load_rows(starts, valid, 0, geo.value_tile // 2, geo.value_dim // 2)
@@ -76,7 +69,6 @@ def absorb_pairs(
 
 
 @triton.jit
-def joined(softmax: tl.tuple) -> tl.tuple:
-    """As `absorb` would have left it."""
-    peak, total, even, odd = softmax
-    return peak, total, tl.interleave(even, odd) * (1 / GAIN)
+def joined(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """The weighted values, as `absorb` would have left them."""
+    return tl.interleave(even, odd) * (1 / GAIN)

@@ -1,9 +1,9 @@
 """Attention's tile sizes. Hopper's were measured on an H100; the others only have to fit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..launch import Card, power_of_two
-from .flash import Geometry
+from .cache import Geometry
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,10 @@ class AttentionTiles:
     bulk_copy: bool = False  # fetch keys and values with the tensor memory accelerator
     registers: int | None = None  # a cap, so that `resident` programs fit
     paired: bool = False  # read FP8 codes two at a time
+
+
+WIDE_LATENT = AttentionTiles(64, keys=64, warps=8, stages=2, resident=1)
+PAIRED_LATENT = AttentionTiles(16, keys=64, warps=4, stages=3, resident=2, paired=True)
 
 
 def _row_bytes(geo: Geometry, element_bytes: int) -> int:
@@ -39,36 +43,48 @@ def _is_latent(geo: Geometry, element_bytes: int, card: Card) -> bool:
     return card.is_hopper and element_bytes == 2 and geo.shares_rows and geo.main == 512
 
 
+def _is_paired(geo: Geometry, element_bytes: int, card: Card) -> bool:
+    is_whole = geo.is_fp8 and geo.dim % 32 == geo.value_dim % 32 == 0
+    return is_whole and (
+        _is_tuned(geo, element_bytes, card) or _is_latent(geo, element_bytes, card)
+    )
+
+
 def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) -> AttentionTiles:
-    tiles = _decode_tiles(geo, element_bytes, card, sparse)
-    can_pair = all(width % 32 == 0 for width in (geo.dim, geo.value_dim))
-    return replace(tiles, paired=geo.is_fp8 and tiles.rows == 16 and can_pair)
-
-
-def _decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) -> AttentionTiles:
-    rows = max(16, min(64, power_of_two(geo.group)))
+    rows, is_paired = (
+        max(16, min(64, power_of_two(geo.group))),
+        _is_paired(geo, element_bytes, card),
+    )
     if _is_latent(geo, element_bytes, card):
+        if is_paired:
+            return PAIRED_LATENT
         if rows <= 32:
-            return AttentionTiles(16, keys=32, warps=4, stages=3, resident=2)
-        return AttentionTiles(64, keys=64, warps=8, stages=2, resident=1)
+            return AttentionTiles(16, keys=64, warps=8, stages=3, resident=1)
+        return WIDE_LATENT
     if rows > 16 or not _is_tuned(geo, element_bytes, card):
         return _fitted(geo, element_bytes, card, rows)
-    if geo.is_fp8:
-        return AttentionTiles(rows, keys=64, warps=4, stages=3, resident=4, registers=128)
     if sparse:
-        return AttentionTiles(rows, keys=128, warps=4, stages=3, resident=2)
+        return AttentionTiles(rows, keys=128, warps=4, stages=3, resident=2, paired=is_paired)
+    if is_paired:
+        return AttentionTiles(rows, keys=64, warps=2, stages=3, resident=4, paired=True)
     return AttentionTiles(rows, keys=64, warps=4, stages=2, resident=4, registers=128)
 
 
-def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: bool) -> AttentionTiles:
+def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: int) -> AttentionTiles:
+    """`short` is the most queries that a sequence of a short pass has, or else 0."""
     if _is_latent(geo, element_bytes, card):
-        return AttentionTiles(64, keys=64, warps=8, stages=2, resident=1)
-    if card.is_hopper and element_bytes == 2 and 512 < _row_bytes(geo, 2) <= 1024:
-        stages = 3 if _row_bytes(geo, 2) <= 640 else 2
-        return AttentionTiles(128, keys=64, warps=8, stages=stages, resident=1)
+        return PAIRED_LATENT if _is_paired(geo, element_bytes, card) else WIDE_LATENT
+    row_bytes = _row_bytes(geo, 2)
+    if card.is_hopper and element_bytes == 2 and 512 < row_bytes <= 1024 and not geo.is_fp8:
+        return AttentionTiles(128, 64, warps=8, stages=3 if row_bytes <= 640 else 2, resident=1)
     if not _is_tuned(geo, element_bytes, card):
         return _fitted(geo, element_bytes, card, rows=64)
-    if geo.is_fp8 or geo.page_size % 64 or not geo.dim == geo.value_dim == geo.main:
+    if geo.is_fp8:  # a program widens each tile that it reads, so it takes all the rows it can
+        if short * geo.group > 128:
+            return AttentionTiles(256, keys=64, warps=8, stages=3, resident=1)
+        rows = 64 if 0 < short * geo.group <= 64 else 128
+        return AttentionTiles(rows, keys=64, warps=4, stages=3, resident=2)
+    if geo.page_size % 64 or not geo.dim == geo.value_dim == geo.main:
         return AttentionTiles(64, keys=64, warps=4, stages=3, resident=2)
     if short:
         return AttentionTiles(64, keys=64, warps=4, stages=3, resident=2, bulk_copy=True)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...layout import Activation, Linear, Routes
-from ..attention.flash import find_owner
+from ..attention.cache import find_owner
 from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
 from .matrix import Matrix, combine, multiply
 from .tiles import expert_tiles

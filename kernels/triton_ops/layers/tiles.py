@@ -61,9 +61,11 @@ def _fp8_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductT
         return replace(tiles, stages=5) if is_deep else replace(tiles, depth=64, stages=6)
     if tokens <= 64 or not card.is_hopper:
         return ProductTiles(_width(tokens), 64, 64, warps=4, stages=3)
-    if matrix.gated:
-        return ProductTiles(128, 128, 64, warps=8, stages=3)
-    return ProductTiles(64, 128, 64, warps=8, stages=4)
+    parts = 2 if split and matrix.depth >= 1024 else 1
+    programs = ceil_div(tokens, 128) * ceil_div(matrix.outputs, 128) * parts
+    # The smaller tile runs two to a multiprocessor, which softens a last wave that is half empty.
+    is_small = card.multiprocessors < programs < 2 * card.multiprocessors and not matrix.gated
+    return ProductTiles(64 if is_small else 128, 128, 64, warps=8, stages=3, parts=parts)
 
 
 def expert_tiles(

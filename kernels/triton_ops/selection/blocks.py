@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...layout import PagedKV, Queries, Selection
-from ..attention.flash import load_cached, load_rows
+from ..attention.cache import load_cached, load_rows
 from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
 
 LOWEST = tl.constexpr(-(2**31))

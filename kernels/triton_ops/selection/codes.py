@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from ...layout import KeyCodes, PagedKV, Queries
-from ..attention.flash import (
+from ..attention.cache import (
     FLOOR,
     Geometry,
     block_rows,

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...layout import PagedKV, Queries, Selection
-from ..attention.flash import Geometry, load_cached, load_queries, page_rows
+from ..attention.cache import Geometry, load_cached, load_queries, page_rows
 from ..launch import await_inputs, card_of, ceil_div, dot, launch, power_of_two
 from .blocks import LOWEST, middle_of, sortable
 
@@ -17,7 +17,7 @@ SCORED_KEYS = 64
 PROGRAMS_PER_SM = 8
 STAGES = 3
 RANKED_TOKENS = 4096  # at a time
-RANKING_WARPS = 16
+RANKING_WARPS = 8
 
 
 def score_tokens(q: Tensor, weights: Tensor, kv: PagedKV, queries: Queries, count: int) -> Tensor:

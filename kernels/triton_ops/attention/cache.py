@@ -1,8 +1,4 @@
-"""The pieces of flash attention over a paged cache that decode and extend share.
-
-Online softmax follows FlashAttention (Dao et al., 2022), and the merge of split runs follows
-Flash-Decoding (Dao et al., 2023). Logits are kept in base 2.
-"""
+"""Finding a tile of a paged cache, and loading it."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,7 +10,7 @@ from triton.language.target_info import cuda_capability_geq
 
 from ...layout import PagedKV, Queries
 from ..fp8 import decode
-from ..launch import dot, power_of_two
+from ..launch import power_of_two
 
 # A finite floor for the running maximum, so that a row with nothing visible gives 0 and no NaN.
 FLOOR = tl.constexpr(-1e30)
@@ -35,6 +31,7 @@ class Geometry:
     value_tile: int
     shares_rows: bool  # the values are the keys' main channels, and are loaded once
     is_fp8: bool
+    paired: bool = False  # its FP8 codes are read two at a time
 
     @classmethod
     def of(cls, q: Tensor, kv: PagedKV) -> Self:
@@ -166,107 +163,11 @@ def load_cached(
 ) -> tl.tensor:
     """`load_rows` from a plane, its scales or None, rows of it, and which of them are valid."""
     rows, valid = cached[2], cached[3]
-    tile = load_rows(cached[0] + rows * STRIDE, valid, first, TILE, DIM)
+    # Triton 3.6 takes rows that come in aligned runs to be aligned each, and would load too wide.
+    starts = cached[0] + tl.multiple_of(rows * STRIDE, STRIDE & -STRIDE)
+    tile = load_rows(starts, valid, first, TILE, DIM)
     if cached[1] is not None:
         scales = tl.load(cached[1] + rows, valid, other=0.0)
         return decode(tile).to(dtype) * scales.to(dtype)[:, None]
     else:
         return tile
-
-
-@triton.jit
-def read_tile(
-    queries: tl.tuple, planes: tl.tuple, rows: tl.tensor, valid: tl.tensor, geo: tl.constexpr
-) -> tl.tuple:
-    """Logits [ROWS, KEYS] and values [KEYS, Dv], from the planes k, k_scales, v and v_scales."""
-    dtype: tl.constexpr = queries[0].dtype
-    cached = planes[0], planes[1], rows, valid
-    keys = load_cached(cached, geo.dim, 0, geo.main, geo.dim, dtype)
-    logits = tl.zeros([queries[0].shape[0], rows.shape[0]], tl.float32)
-    logits = dot(queries[0], tl.trans(keys), logits)
-    if geo.rest > 0:
-        rest = load_cached(cached, geo.dim, geo.main, geo.rest, geo.dim, dtype)
-        logits = dot(queries[1], tl.trans(rest), logits)
-    if geo.shares_rows:
-        return logits, keys
-    else:
-        cached = planes[2], planes[3], rows, valid
-        return logits, load_cached(
-            cached, geo.value_stride, 0, geo.value_tile, geo.value_dim, dtype
-        )
-
-
-@triton.jit
-def empty_softmax(ROWS: tl.constexpr, geo: tl.constexpr) -> tl.tuple:
-    """Running maximum [ROWS], weight sum [ROWS] and weighted values [ROWS, Dv]."""
-    WIDTH: tl.constexpr = geo.value_tile
-    return (
-        tl.full([ROWS], FLOOR, tl.float32),
-        tl.zeros([ROWS], tl.float32),
-        tl.zeros([ROWS, WIDTH], tl.float32),
-    )
-
-
-@triton.jit
-def absorb(softmax: tl.tuple, logits: tl.tensor, values: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    peak, total, acc = softmax
-    new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
-    weights = tl.exp2(logits * scale - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    total = total * decay + tl.sum(weights, 1)
-    return new_peak, total, dot(weights.to(values.dtype), values, acc * decay[:, None])
-
-
-@triton.jit
-def absorb_at_peak(
-    softmax: tl.tuple, logits: tl.tensor, values: tl.tensor, scale: tl.tensor
-) -> tl.tuple:
-    """`absorb` that leaves the peak where it is: no maximum, no rescaling, and it may overflow."""
-    peak, total, acc = softmax
-    weights = tl.exp2(logits * scale - peak[:, None])
-    return peak, total + tl.sum(weights, 1), dot(weights.to(values.dtype), values, acc)
-
-
-@triton.jit
-def finish(softmax: tl.tuple) -> tl.tuple:
-    """The normalised output [ROWS, Dv] and its log-sum-exp [ROWS]."""
-    peak, total, acc = softmax
-    total = tl.where(total == 0, 1.0, total)
-    return acc * (1.0 / total)[:, None], peak + tl.log2(total)
-
-
-@triton.jit
-def merge_runs(
-    partials: tl.tensor,
-    log_sums: tl.tensor,
-    firsts: tl.tensor,
-    live: tl.tensor,
-    count: tl.tensor,
-    STRIDE: tl.constexpr,
-    geo: tl.constexpr,
-) -> tl.tensor:
-    """Outputs [ROWS, Dv], each merged from `count` runs, STRIDE rows apart from its first."""
-    ROWS: tl.constexpr = firsts.shape[0]
-    WIDTH: tl.constexpr = geo.value_tile
-    channels = tl.arange(0, WIDTH)[None, :]
-    peak = tl.full([ROWS, 1], FLOOR, tl.float32)
-    total = tl.zeros([ROWS, 1], tl.float32)
-    acc = tl.zeros([ROWS, WIDTH], tl.float32)
-    # The time is the loads' latency, so several runs are in flight and no thread needs another.
-    RUNS: tl.constexpr = max(1, min(8, 8192 // (ROWS * WIDTH)))
-    for start in tl.range(0, count, RUNS, num_stages=1):
-        loaded = ()
-        for run in tl.static_range(RUNS):
-            rows = firsts[:, None] + (start + run) * STRIDE
-            valid = start + run < tl.where(live, count, 0)[:, None]
-            places = partials + rows.to(tl.int64) * geo.value_dim + channels
-            # Past L1: other programs of the same launch may have written these.
-            log_sum = tl.load(log_sums + rows, valid, float("-inf"), cache_modifier=".cg")
-            output = tl.load(places, valid & (channels < geo.value_dim), 0.0, cache_modifier=".cg")
-            loaded += ((log_sum, output),)
-        for run in tl.static_range(RUNS):
-            log_sum, output = loaded[run]
-            new_peak = tl.maximum(peak, log_sum)
-            weight, decay = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
-            peak, total, acc = new_peak, total * decay + weight, acc * decay + output * weight
-    return acc * (1.0 / tl.where(total == 0, 1.0, total))

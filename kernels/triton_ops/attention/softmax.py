@@ -1,0 +1,141 @@
+"""The pieces of flash attention that decode and extend share.
+
+Online softmax follows FlashAttention (Dao et al., 2022), and the merge of split runs follows
+Flash-Decoding (Dao et al., 2023). Logits are kept in base 2.
+"""
+
+import triton
+import triton.language as tl
+
+from ..launch import dot
+from .cache import FLOOR, load_cached, load_queries
+from .paired import absorb_pairs, joined, split_queries
+
+
+@triton.jit
+def load_operands(starts: tl.tensor, valid: tl.tensor, geo: tl.constexpr) -> tl.tuple:
+    """The queries as `take_in` wants them."""
+    queries = load_queries(starts, valid, geo)
+    if geo.paired:
+        return split_queries(queries)
+    else:
+        return queries
+
+
+@triton.jit
+def read_tile(
+    queries: tl.tuple, planes: tl.tuple, rows: tl.tensor, valid: tl.tensor, geo: tl.constexpr
+) -> tl.tuple:
+    """Logits [ROWS, KEYS] and values [KEYS, Dv], from the planes k, k_scales, v and v_scales."""
+    dtype: tl.constexpr = queries[0].dtype
+    cached = planes[0], planes[1], rows, valid
+    keys = load_cached(cached, geo.dim, 0, geo.main, geo.dim, dtype)
+    logits = tl.zeros([queries[0].shape[0], rows.shape[0]], tl.float32)
+    logits = dot(queries[0], tl.trans(keys), logits)
+    if geo.rest > 0:
+        rest = load_cached(cached, geo.dim, geo.main, geo.rest, geo.dim, dtype)
+        logits = dot(queries[1], tl.trans(rest), logits)
+    if geo.shares_rows:
+        return logits, keys
+    else:
+        cached = planes[2], planes[3], rows, valid
+        return logits, load_cached(
+            cached, geo.value_stride, 0, geo.value_tile, geo.value_dim, dtype
+        )
+
+
+@triton.jit
+def take_in(
+    softmax: tl.tuple,
+    queries: tl.tuple,
+    planes: tl.tuple,
+    rows: tl.tensor,
+    valid: tl.tensor,
+    visible: tl.tensor,
+    scale: tl.tensor,
+    geo: tl.constexpr,
+) -> tl.tuple:
+    """Attend to the valid ones of these rows [KEYS], where `visible` [ROWS, KEYS] allows."""
+    if geo.paired:
+        return absorb_pairs(softmax, queries, planes, rows, valid, visible, scale, geo)
+    else:
+        logits, values = read_tile(queries, planes, rows, valid, geo)
+        return absorb(softmax, tl.where(visible, logits, float("-inf")), values, scale)
+
+
+@triton.jit
+def empty_softmax(ROWS: tl.constexpr, geo: tl.constexpr) -> tl.tuple:
+    """Running maximum [ROWS], weight sum [ROWS] and weighted values [ROWS, Dv]."""
+    WIDTH: tl.constexpr = geo.value_tile // (1 + geo.paired)
+    peak, total = tl.full([ROWS], FLOOR, tl.float32), tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, WIDTH], tl.float32)
+    if geo.paired:
+        return peak, total, acc, acc  # the even channels, and the odd
+    else:
+        return peak, total, acc
+
+
+@triton.jit
+def absorb(softmax: tl.tuple, logits: tl.tensor, values: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    peak, total, acc = softmax
+    new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
+    weights = tl.exp2(logits * scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    total = total * decay + tl.sum(weights, 1)
+    return new_peak, total, dot(weights.to(values.dtype), values, acc * decay[:, None])
+
+
+@triton.jit
+def absorb_at_peak(
+    softmax: tl.tuple, logits: tl.tensor, values: tl.tensor, scale: tl.tensor
+) -> tl.tuple:
+    """`absorb` that leaves the peak where it is: no maximum, no rescaling, and it may overflow."""
+    peak, total, acc = softmax
+    weights = tl.exp2(logits * scale - peak[:, None])
+    return peak, total + tl.sum(weights, 1), dot(weights.to(values.dtype), values, acc)
+
+
+@triton.jit
+def finish(softmax: tl.tuple, geo: tl.constexpr) -> tl.tuple:
+    """The normalised output [ROWS, Dv] and its log-sum-exp [ROWS]."""
+    peak, total = softmax[0], softmax[1]
+    acc = joined(softmax[2], softmax[3]) if geo.paired else softmax[2]
+    total = tl.where(total == 0, 1.0, total)
+    return acc * (1.0 / total)[:, None], peak + tl.log2(total)
+
+
+@triton.jit
+def merge_runs(
+    partials: tl.tensor,
+    log_sums: tl.tensor,
+    firsts: tl.tensor,
+    live: tl.tensor,
+    count: tl.tensor,
+    STRIDE: tl.constexpr,
+    geo: tl.constexpr,
+) -> tl.tensor:
+    """Outputs [ROWS, Dv], each merged from `count` runs, STRIDE rows apart from its first."""
+    ROWS: tl.constexpr = firsts.shape[0]
+    WIDTH: tl.constexpr = geo.value_tile
+    channels = tl.arange(0, WIDTH)[None, :]
+    peak = tl.full([ROWS, 1], FLOOR, tl.float32)
+    total = tl.zeros([ROWS, 1], tl.float32)
+    acc = tl.zeros([ROWS, WIDTH], tl.float32)
+    # The time is the loads' latency, so several runs are in flight and no thread needs another.
+    RUNS: tl.constexpr = max(1, min(8, 8192 // (ROWS * WIDTH)))
+    for start in tl.range(0, count, RUNS, num_stages=1):
+        loaded = ()
+        for run in tl.static_range(RUNS):
+            rows = firsts[:, None] + (start + run) * STRIDE
+            valid = start + run < tl.where(live, count, 0)[:, None]
+            places = partials + rows.to(tl.int64) * geo.value_dim + channels
+            # Past L1: other programs of the same launch may have written these.
+            log_sum = tl.load(log_sums + rows, valid, float("-inf"), cache_modifier=".cg")
+            output = tl.load(places, valid & (channels < geo.value_dim), 0.0, cache_modifier=".cg")
+            loaded += ((log_sum, output),)
+        for run in tl.static_range(RUNS):
+            log_sum, output = loaded[run]
+            new_peak = tl.maximum(peak, log_sum)
+            weight, decay = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
+            peak, total, acc = new_peak, total * decay + weight, acc * decay + output * weight
+    return acc * (1.0 / tl.where(total == 0, 1.0, total))
