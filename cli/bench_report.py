@@ -12,8 +12,9 @@ from ..runtime.bench.workloads import Workload
 from ..runtime.devices import choose_device
 from ..runtime.errors import SetupError
 from ..runtime.jobs.writing import write_json
+from ..runtime.settings import fp8_flags
 from .console import printable, say
-from .tables import fp8_flags, number, report_console, table
+from .tables import number, report_console, table
 
 
 def run_and_report(

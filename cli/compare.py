@@ -48,9 +48,9 @@ def compare(
     from ..runtime.compare.plot import save_plot
     from ..runtime.jobs.writing import write_json
     from ..runtime.reports import check_destinations
+    from ..runtime.settings import fp8_flags
     from .compare_report import show
     from .console import reported_failures, say
-    from .tables import fp8_flags
 
     with reported_failures():
         preset_file = _preset_file(max_kl, save_preset, overwrite)

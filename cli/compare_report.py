@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from ..runtime.compare.report import Interval, Outcome, Report
+from ..runtime.settings import fp8_flags
 from .console import printable, say
-from .tables import fp8_flags, number, report_console, table
+from .tables import number, report_console, table
 
 ROWS_SHOWN = 3
 NOTABLE_LENGTH_CHANGE = 0.05
@@ -95,7 +96,8 @@ def _remarks(arm: Outcome, dense: Outcome) -> Iterator[str]:
         if arm.mode == "lossless" and not arm.settings["draft_tokens"]:
             causes += ", or drafting would not have paid (--draft-tokens forces it)"
         when = " while generating" if arm.fed_sparse_tokens else ""
-        yield f"sparsity never engaged{when}, so any change in speed is noise; {causes}."
+        source = "noise" if fp8_flags(arm.settings) == fp8_flags(dense.settings) else "FP8's"
+        yield f"sparsity never engaged{when}, so any change in speed is {source}; {causes}."
         return
     if arm.speedup and arm.speedup < 1:
         yield f"decoding was slower than dense, at {_times(arm.speedup)} its speed."

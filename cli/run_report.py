@@ -6,9 +6,9 @@ from rich.filesize import decimal
 
 from ..runtime.jobs.rows import Result
 from ..runtime.jobs.survey import Survey
+from ..runtime.settings import fp8_flags
 from ..runtime.stats import Stats
 from .console import say
-from .tables import fp8_flags
 
 
 def show_failure(result: Result) -> None:

@@ -1,7 +1,6 @@
 """Standard output: the tables of reports."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -31,9 +30,3 @@ def table(labels: list[str], figures: Iterable[str], rows: Iterable[list[str]]) 
     for row in rows:
         grid.add_row(*map(printable, row))
     return grid
-
-
-def fp8_flags(settings: dict[str, Any]) -> list[str]:
-    """The flags that quantise as these settings do."""
-    names = ("quantization", "kv_cache_dtype")
-    return [f"--{name.replace('_', '-')} fp8" for name in names if settings.get(name) == "fp8"]

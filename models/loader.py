@@ -58,21 +58,21 @@ class Loader:
         if len({layer.group for layer in layers}) > 1:  # only some of them were quantised
             layers = tuple(fp8.widened(layer, self.dtype) for layer in layers)
 
-        def joined(parts: list[Tensor | None]) -> Tensor | None:
-            if all(part is None for part in parts):
-                return None
-            like = next(part for part in parts if part is not None)
-            pairs = zip(parts, layers, strict=True)
-            whole = torch.cat(
-                [like.new_zeros(len(of.weight)) if p is None else p for p, of in pairs]
-            )
-            whole = whole if order is None else whole[order]
+        def joined(parts: list[Tensor]) -> Tensor:
+            whole = torch.cat(parts) if order is None else torch.cat(parts)[order]
             return whole.unflatten(0, (experts, -1)) if experts else whole
 
+        bias, scales = None, [layer.scales for layer in layers if layer.scales is not None]
+        if any(layer.bias is not None for layer in layers):
+            bias = joined([self._bias_or_zeros(layer) for layer in layers])
         weight = joined([layer.weight for layer in layers])
-        assert weight is not None, "every layer has weights"
-        bias, scales = joined([x.bias for x in layers]), joined([x.scales for x in layers])
-        return self.kernels.prepare_linear(Linear(weight, bias, scales, layers[0].group))
+        whole = Linear(weight, bias, joined(scales) if scales else None, layers[0].group)
+        return self.kernels.prepare_linear(whole)
+
+    def _bias_or_zeros(self, layer: Linear) -> Tensor:
+        if layer.bias is None:
+            return layer.weight.new_zeros(len(layer.weight), dtype=self.dtype)
+        return layer.bias
 
     def _stored(self, module: str, outputs: int, inputs: int, dtype: torch.dtype) -> Linear:
         weight = self.source(f"{module}.weight", (outputs, inputs), dtype)
@@ -86,6 +86,5 @@ class Loader:
         blocks = -(-outputs // rows), -(-inputs // group)
         # A scale for each output, so that matrices can be joined and reordered off block edges.
         scales = self.source(module + SCALE_SUFFIX, blocks, torch.float32)
-        return Linear(
-            weight.view(torch.uint8), None, scales.repeat_interleave(rows, 0)[:outputs], group
-        )
+        scales = scales.repeat_interleave(rows, 0)[:outputs]
+        return Linear(weight.view(torch.uint8), None, scales, group)

@@ -88,10 +88,6 @@ def load_weights(outline: Outline, placement: Placement) -> Model:
         return Model.load(outline, kernels, quantizes=placement.quantization == "fp8")
 
 
-def load_model(name: str, placement: Placement, shape: dict[str, Any] | None = None) -> Model:
-    return load_weights(read_outline(name, placement, shape), placement)
-
-
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

@@ -9,7 +9,7 @@ from ..models.batch import Plane
 from ..models.config import DecoderConfig
 from ..models.costs import layer_bytes, step_bytes, token_weights
 from ..models.decoder import Decoder
-from .errors import SetupError
+from .errors import SetupError, log
 from .execution.cache import entry_planes, token_bytes
 from .execution.selectors import LowBitSelector, MinMaxSelector, Selector
 from .planning.drafting import StepCosts
@@ -41,6 +41,8 @@ def settle_mode(options: Options, config: DecoderConfig) -> Options:
     if not config.indexer or options.mode == "dense":
         return options
     if options.is_default:
+        if options.sparsity != Options.resolve(None, {}).sparsity:
+            log.warning("a model with an indexer of its own has no use for sparse settings")
         return replace(options, name="dense", mode="dense")
     raise SetupError(
         f"{options.mode} mode cannot run on this model: its own trained indexer already picks the "

@@ -105,6 +105,12 @@ class Placement(Settings, frozen=True):
         return {"quantization": self.quantization, "kv_cache_dtype": self.kv_cache_dtype}
 
 
+def fp8_flags(settings: dict[str, Any]) -> list[str]:
+    """The flags that quantise as these settings do."""
+    names = (name for name in Placement().precision if settings.get(name) == "fp8")
+    return [f"--{name.replace('_', '-')} fp8" for name in names]
+
+
 SETTING_NAMES = {name for group in Settings.__subclasses__() for name in group.__struct_fields__}
 
 

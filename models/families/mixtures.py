@@ -118,7 +118,11 @@ def _indexed(config: Json, kinds: list[str] | str, interleaved: bool) -> Decoder
         raise CheckpointError("the first layer shares an indexer, but none comes before it")
     if not config["q_lora_rank"]:
         raise CheckpointError("the indexer needs a q_lora_rank")
-    sizes = config["index_n_heads"], config["index_head_dim"], config["index_topk"]
+    sizes = (
+        config["index_n_heads"],
+        config["index_head_dim"],
+        min(config["index_topk"], base.context),
+    )
     if min(sizes) < 1 or config["index_head_dim"] < config["qk_rope_head_dim"]:
         raise CheckpointError("index_n_heads, index_head_dim or index_topk is too small")
     return replace(base, indexer=Indexer(*sizes, layers, interleaved))

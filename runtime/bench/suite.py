@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import torch
 
-from ..devices import choose_device, describe
+from ..devices import choose_device, describe, load_weights
 from ..engine import Engine
 from ..jobs.rows import Request
 from ..modes import settle_modes
@@ -13,7 +13,7 @@ from ..settings import Options, Placement
 from .floor import measure_ceilings
 from .measure import PROBE_STEPS, Extras, measure
 from .report import Ceilings, Measurement, Report
-from .workloads import Workload, load_subject, random_requests
+from .workloads import Workload, random_requests, read_subject
 
 
 def new_report(placement: Placement) -> Report:
@@ -39,7 +39,9 @@ def measure_modes(
     """Without `requests`, the workload's lengths are filled with random tokens."""
     lengths = workload.lengths()
     context = max(map(sum, lengths)) + PROBE_STEPS + 2
-    model = load_subject(workload, modes[0].placement, context)
+    outline = read_subject(workload, modes[0].placement, context)
+    modes = settle_modes(modes, outline.config)
+    model = load_weights(outline, modes[0].placement)
     requests = requests or random_requests(lengths, model.vocabulary)
-    for options in settle_modes(modes, model.config):
+    for options in modes:
         yield measure(name, workload, requests, Engine(model, options), ceilings, extras)

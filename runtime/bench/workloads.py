@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
-from ...models.model import Model
+from ...models.model import Outline
 from ...presets import shipped
-from ..devices import load_model
+from ..devices import read_outline
 from ..errors import SetupError
 from ..jobs.rows import Request
 from ..settings import Placement, Positive, Settings, read_yaml
@@ -55,12 +55,12 @@ def random_requests(lengths: list[tuple[int, int]], vocabulary: int) -> list[Req
     ]
 
 
-def load_subject(workload: Workload, placement: Placement, context: int) -> Model:
+def read_subject(workload: Workload, placement: Placement, context: int) -> Outline:
     """The workload's model, or its shape with the context limit raised to `context` if need be."""
     if workload.model:
-        return load_model(workload.model, placement)
+        return read_outline(workload.model, placement)
     if not workload.shape:
         raise SetupError("a workload needs a model or a shape")
     config = read_yaml(workload.shape, shipped("shapes"), "shape", dict[str, Any])
     config["max_position_embeddings"] = max(config.get("max_position_embeddings", 0), context)
-    return load_model(workload.shape, placement, config)
+    return read_outline(workload.shape, placement, config)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from ..errors import SetupError, log
-from ..settings import Options, Placement, Preset, Sparsity, read_preset
+from ..settings import Options, Placement, Preset, Sparsity, fp8_flags, read_preset
 from .report import Report
 
 MOST_ARMS = 64
@@ -77,8 +77,9 @@ def fastest_within(report: Report, max_kl: float) -> str:
 
 def save_preset(path: Path, options: Options, report: Report) -> None:
     arm = report.modes[options.name]
+    subject = " ".join([report.model, *fp8_flags(options.placement.precision)])
     preset = Preset(
-        description=f"Chosen by gen compare for {report.model} on {report.device}: "
+        description=f"Chosen by gen compare for {subject} on {report.device}: "
         f"KL {arm.kl_mean:.2g}, decoding at {arm.speedup or 1:.2f}x the speed of dense.",
         mode=options.mode,
         sparsity={} if options.mode == "dense" else asdict(options.sparsity),

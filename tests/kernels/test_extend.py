@@ -126,3 +126,12 @@ def test_tree_mask_hidden_prefix_and_a_blind_row(target):
     actual = case.run(target.kernels.extend, causal=False, mask=flat_mask(masks))
     assert_close(actual, case.expected(masks, causal=False))
     assert not actual[3].any()
+
+
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("shape", [(5, 5, 256), (4, 2, 192), (20, 1, 576, 512)])
+def test_the_wide_heads_of_latent_attention(target, shape, window, hopper_tiles):
+    lengths, counts = ([900, 3000], [900, 40]) if target == GPU else ([3, 140], [3, 2])
+    case = make_case(target, lengths, counts, *shape, dtype=target.half)
+    for operation in (target.kernels.extend, target.kernels.short_pass):
+        assert_close(case.run(operation, window), case.expected(window=window), target.half)

@@ -26,7 +26,15 @@ def test_every_code_widens_to_its_exact_value(target, dtype, tokens):
 @on_both_backends
 @pytest.mark.parametrize(
     ("tokens", "depth", "group"),
-    [(14, 1024, 1024), (1, 1088, 128), (40, 200, 16), (130, 1024, 128), (1100, 200, 128)],
+    [
+        (14, 1024, 1024),
+        (9, 1024, 128),
+        (64, 1024, 128),
+        (1, 1088, 128),
+        (40, 200, 16),
+        (130, 1024, 128),
+        (1100, 200, 128),
+    ],
 )
 def test_products(target, tokens, depth, group, hopper_tiles):
     outputs = 2056 if target == GPU else 136
@@ -72,7 +80,13 @@ def test_the_cache_holds_each_head_rounded_to_nearest(target):
 @pytest.mark.parametrize("operation", ["decode", "extend", "short_pass"])
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((14, 2, 128), "half"), ((16, 1, 576, 512), "half"), ((4, 1, 40, 32), torch.float32)],
+    [
+        ((14, 2, 128), "half"),
+        ((4, 2, 64), "half"),
+        ((8, 2, 96), "half"),
+        ((16, 1, 576, 512), "half"),
+        ((4, 1, 40, 32), torch.float32),
+    ],
 )
 def test_attention_over_an_fp8_cache(target, operation, shape, dtype, hopper_tiles):
     def uneven(q, keys):

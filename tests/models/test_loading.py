@@ -25,7 +25,7 @@ def test_sharded_weights(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3", "llama-linear", "qwen2-yarn", "qwen2-half-sliding", "neox"]
+    "name", ["llama3", "llama-linear", "qwen2-yarn", "qwen2-half-sliding", "neox", "deepseek-v3"]
 )
 def test_configs_saved_by_transformers_4(tiny, tmp_path, name):
     config = shutil.copytree(tiny(name), tmp_path / name) / "config.json"
@@ -55,6 +55,35 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(folder, change, nam
     edit_json(folder / "config.json", **change)
     with pytest.raises(SetupError, match=named):
         load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "named"),
+    [
+        ("deepseek-v2", {"topk_method": "noaux_tc"}, "'noaux_tc'"),
+        ("deepseek-v3", {"scoring_func": "softmax"}, "'softmax'"),
+        ("deepseek-v3", {"n_group": 3}, "1 of 3 equal groups"),
+        ("deepseek-v3", {"num_experts_per_tok": 5}, "5 of 8 experts"),
+        ("deepseek-v3", {"n_routed_experts": 10}, r"gate.weight has shape \[8, 64\]"),
+        ("deepseek-v32", {"q_lora_rank": None}, "needs a q_lora_rank"),
+        ("glm-dsa", {"indexer_types": ["shared", "full", "full"]}, "first layer"),
+        ("glm-lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+    ],
+)
+def test_experts_and_indexers_that_cannot_be_followed(tiny, tmp_path, name, change, named):
+    folder = shutil.copytree(tiny(name), tmp_path / name)
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(SetupError, match=named):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    "schedule", [{"index_topk_pattern": "FSF"}, {"index_topk_freq": 2, "index_skip_topk_offset": 1}]
+)
+def test_shared_indexers_however_the_config_names_them(tiny, tmp_path, schedule):
+    folder = shutil.copytree(tiny("glm-dsa"), tmp_path / "model")
+    edit_json(folder / "config.json", remove=["indexer_types", "index_topk_pattern"], **schedule)
+    assert answers(folder) == answers(tiny("glm-dsa"))
 
 
 def test_a_missing_tensor_is_named(folder):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from sparsegen.runtime import Engine, Request, SetupError
-from sparsegen.runtime.devices import load_model
+from sparsegen.runtime.devices import load_weights, read_outline
 from sparsegen.runtime.execution.cache import WORKSPACE_BYTES
 from sparsegen.runtime.settings import Options
 from support.checkpoints import GPT2, GROUPED, SMOL, copy_real, edit_json
@@ -134,7 +134,8 @@ def test_scoring_stays_within_the_memory_budget():
         "max_position_embeddings": 1024,
     }
     options = Options.resolve("dense", {"kv_cache_tokens": 1 << 16})
-    engine = Engine(load_model("wide", options.placement, shape), options)
+    outline = read_outline("wide", options.placement, shape)
+    engine = Engine(load_weights(outline, options.placement), options)
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     results = generate(engine, prompts(*[1000] * 32), prompt_logprobs=5, max_tokens=0)

@@ -102,6 +102,11 @@ def call_plain():
     ops.steer(logits, *ints(2, 4), SteeringTables(ints(4), *torch.zeros(2, 4), *ints(2, 4)))
 
 
+def fp8_layer(*shape):
+    scales = torch.zeros(*shape[:-1], -(-shape[-1] // 128))
+    return ops.prepare_linear(Linear(ints(*shape).byte(), None, scales, 128))
+
+
 def call_fp8():
     q, kv, queries, out, scale = attention_arguments(28, 4, 128, 128, torch.bfloat16)
     codes, scales = kv.k.byte(), kv.k[..., :1].float()
@@ -109,7 +114,8 @@ def call_fp8():
     ops.rotate_and_cache(q, kv, ints(32), torch.zeros(32, 128), None)
     ops.decode(q, kv, queries, out, scale)
     ops.short_pass(q, kv, queries, out, scale)
-    layer = ops.prepare_linear(Linear(ints(512, 1088).byte(), None, torch.zeros(512, 9), 128))
+    layer = fp8_layer(512, 1088)
+    ops.linear_in_parts(torch.zeros(14, 1024).bfloat16(), fp8_layer(512, 1024))
     for tokens in (14, 448, 4096):
         ops.activated_linear(torch.zeros(tokens, 1088).bfloat16(), layer, "silu", gated=True)
 
@@ -131,6 +137,8 @@ def call_deepseek():
     for tokens in (4, 1024):
         routes = ops.route(torch.zeros(tokens, 8), Routing(2, True, 2, 1), torch.zeros(8))
         ops.mix_experts(torch.zeros(tokens, 256, dtype=half), *stacks, routes, "silu")
+    stacks = fp8_layer(8, 256, 256), fp8_layer(8, 256, 128)
+    ops.mix_experts(torch.zeros(tokens, 256, dtype=half), *stacks, routes, "silu")
 
 
 if __name__ == "__main__":

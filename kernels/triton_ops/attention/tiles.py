@@ -15,7 +15,7 @@ class AttentionTiles:
     resident: int  # programs that share a multiprocessor
     bulk_copy: bool = False  # fetch keys and values with the tensor memory accelerator
     registers: int | None = None  # a cap, so that `resident` programs fit
-    paired: bool = False  # read FP8 codes two at a time
+    paired: bool = False  # read FP8 codes two at a time; only with 16 rows
 
 
 WIDE_LATENT = AttentionTiles(64, keys=64, warps=8, stages=2, resident=1)
@@ -43,18 +43,12 @@ def _is_latent(geo: Geometry, element_bytes: int, card: Card) -> bool:
     return card.is_hopper and element_bytes == 2 and geo.shares_rows and geo.main == 512
 
 
-def _is_paired(geo: Geometry, element_bytes: int, card: Card) -> bool:
-    is_whole = geo.is_fp8 and geo.dim % 32 == geo.value_dim % 32 == 0
-    return is_whole and (
-        _is_tuned(geo, element_bytes, card) or _is_latent(geo, element_bytes, card)
-    )
+def _can_pair(geo: Geometry) -> bool:
+    return geo.is_fp8 and geo.dim % 32 == geo.value_dim % 32 == 0
 
 
 def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) -> AttentionTiles:
-    rows, is_paired = (
-        max(16, min(64, power_of_two(geo.group))),
-        _is_paired(geo, element_bytes, card),
-    )
+    rows, is_paired = max(16, min(64, power_of_two(geo.group))), _can_pair(geo)
     if _is_latent(geo, element_bytes, card):
         if is_paired:
             return PAIRED_LATENT
@@ -73,7 +67,7 @@ def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) ->
 def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: int) -> AttentionTiles:
     """`short` is the most queries that a sequence of a short pass has, or else 0."""
     if _is_latent(geo, element_bytes, card):
-        return PAIRED_LATENT if _is_paired(geo, element_bytes, card) else WIDE_LATENT
+        return PAIRED_LATENT if _can_pair(geo) else WIDE_LATENT
     row_bytes = _row_bytes(geo, 2)
     if card.is_hopper and element_bytes == 2 and 512 < row_bytes <= 1024 and not geo.is_fp8:
         return AttentionTiles(128, 64, warps=8, stages=3 if row_bytes <= 640 else 2, resident=1)
@@ -81,9 +75,10 @@ def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: int) -> A
         return _fitted(geo, element_bytes, card, rows=64)
     if geo.is_fp8:  # a program widens each tile that it reads, so it takes all the rows it can
         if short * geo.group > 128:
-            return AttentionTiles(256, keys=64, warps=8, stages=3, resident=1)
-        rows = 64 if 0 < short * geo.group <= 64 else 128
-        return AttentionTiles(rows, keys=64, warps=4, stages=3, resident=2)
+            return AttentionTiles(256, keys=64, warps=8, stages=4, resident=1)
+        if 0 < short * geo.group <= 64:
+            return AttentionTiles(64, keys=128, warps=4, stages=2, resident=2)
+        return AttentionTiles(128, keys=64, warps=8, stages=2, resident=2, registers=128)
     if geo.page_size % 64 or not geo.dim == geo.value_dim == geo.main:
         return AttentionTiles(64, keys=64, warps=4, stages=3, resident=2)
     if short:

@@ -16,6 +16,9 @@ class ProductTiles:
     parts: int = 1  # runs that the inner dimension is cut into
 
 
+SMALLEST = ProductTiles(16, 64, 32, warps=4, stages=2)
+
+
 def gated_tiles(tokens: int, outputs: int, depth: int, card: Card) -> ProductTiles | None:
     """For a prefill's gated product in half precision, or None where cuBLAS is to do it."""
     if not card.is_hopper or tokens < 4096 or depth % 64 or outputs % 16:
@@ -52,13 +55,21 @@ def _one_wave(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTi
     return None
 
 
+def _has_fine_scales(matrix: Matrix) -> bool:
+    """If a step could cross a block's edge, it loads a scale for every weight."""
+    return matrix.scales > 1 and matrix.group % 128 != 0
+
+
 def _fp8_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
     """cuBLAS needs the weights widened first, which only many tokens make up for."""
     if tokens > 1024:
         return None
+    if _has_fine_scales(matrix):
+        return SMALLEST
     if card.is_hopper and (tiles := _one_wave(tokens, matrix, card, split)):
-        is_deep = tiles.tokens == 16 and matrix.stride % 128 == 0
-        return replace(tiles, stages=5) if is_deep else replace(tiles, depth=64, stages=6)
+        if tiles.tokens > 16 or matrix.stride % 128:
+            return replace(tiles, depth=64, stages=6)
+        return replace(tiles, stages=8 if split else 5)
     if tokens <= 64 or not card.is_hopper:
         return ProductTiles(_width(tokens), 64, 64, warps=4, stages=3)
     parts = 2 if split and matrix.depth >= 1024 else 1
@@ -72,8 +83,8 @@ def expert_tiles(
     tokens_each: float, matrix: Matrix, element_bytes: int, card: Card
 ) -> ProductTiles:
     """For experts that get this many tokens on average."""
-    if element_bytes > 2:
-        return ProductTiles(16, 64, 32, warps=4, stages=2)
+    if element_bytes > 2 or _has_fine_scales(matrix):
+        return SMALLEST
     if tokens_each > 64 and card.is_hopper:
         return ProductTiles(128, 128, 64, warps=8, stages=3 if matrix.scales else 4)
     tile = 16 if tokens_each <= 10 else 32 if tokens_each <= 24 else 64
