@@ -25,10 +25,8 @@ def show(report: Report) -> None:
         f"{report.rows:,} rows with prompts of {report.prompt_tokens / report.rows:,.0f} tokens on "
         f"average, at temperature {dense.settings['temperature']:g}. Intervals are 95%."
     )
-    last = list(report.modes.values())[-1]
-    if added := [
-        flag for flag in fp8_flags(last.settings) if flag not in fp8_flags(dense.settings)
-    ]:
+    stored, last = (fp8_flags(arm.settings) for arm in (dense, [*report.modes.values()][-1]))
+    if added := [flag for flag in last if flag not in stored]:
         out.print(f"Every arm but dense has {' and '.join(added)}.")
     out.print()
 

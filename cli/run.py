@@ -50,11 +50,10 @@ def run(
 
     with reported_failures():
         # A mode may be named beside a preset of that mode.
-        *others, chosen = flags.chosen_presets(shared) or [None]
+        presets = flags.chosen_presets(shared)
+        others, chosen = presets[:-1], presets[-1] if presets else None
         if chosen and others not in ([], [read_preset(chosen).mode]):
-            raise SetupError(
-                f"gen run takes one mode, but got {', '.join(map(str, others))} and {chosen}"
-            )
+            raise SetupError(f"gen run takes one mode, but got {', '.join(others)} and {chosen}")
         options = Options.for_job(chosen, flags.engine_settings(shared | {"n": n}))
         if output is None:
             output = "-" if source == "-" else beside(source, ".out.jsonl")

@@ -16,28 +16,9 @@ from .runs import run_apart
 KINDS = {
     "rectification": ("_attend_tile", "short_pass", "extend"),
     "attention": ("_attend_runs", "decode"),
-    "selection": (
-        "summarize",
-        "encode",
-        "score",
-        "_weigh_blocks",
-        "_sum_shares",
-        "_top",
-        "top_blocks",
-        "top_tokens",
-    ),
+    "selection": ("summarize", "encode", "score", "_weigh_blocks", "_sum_shares", "_top", "top_"),
     "sampling": ("steer", "sample", "verify"),
-    "weights": (
-        "_product",
-        "linear",
-        "_widen",
-        "mix_experts",
-        "gemm",
-        "gemv",
-        "nvjet",
-        "cutlass",
-        "splitK",
-    ),
+    "weights": ("_product", "linear", "mix_experts", "gemm", "gemv", "nvjet", "cutlass", "splitK"),
 }
 SMALL, GAPS = "small operations", "host gaps"
 
