@@ -4,7 +4,7 @@ import torch
 from sparsegen.kernels.layout import Norm, PagedKV, Queries
 from support.attention import assert_close, attention, make_case
 from support.fp8 import values_of, with_fp8_cache
-from support.targets import GPU, INTERPRETER, on_both_backends
+from support.targets import GPU, on_both_backends
 
 pytestmark = on_both_backends
 
@@ -76,7 +76,7 @@ def test_top_tokens_break_ties_by_position(target, levels, count):
 
 @pytest.mark.parametrize("is_fp8", [False, True])
 def test_attention_over_the_chosen_tokens(target, is_fp8):
-    heads, count = (16, 40) if target == INTERPRETER else (128, 2048)
+    heads, count = (128, 2048) if target == GPU else (16, 40)
     lengths = [5, count + 1, 5 * count]
     case = make_case(target, lengths, [1] * 3, heads, 1, 576, 512, dtype=target.half)
     case = with_fp8_cache(case) if is_fp8 else case
