@@ -19,6 +19,7 @@ class Kernels:
         self.prefill = ops.prefill
         self.extend = ops.extend
         self.short_pass = ops.short_pass
+        self.attend_in_part = ops.attend_in_part
         self.decode = ops.decode
         self.sparse_decode = ops.sparse_decode
         self.summarize_blocks = ops.summarize_blocks
@@ -28,6 +29,11 @@ class Kernels:
         self.top_blocks = ops.top_blocks
         self.score_tokens = ops.score_tokens
         self.top_tokens = ops.top_tokens
+        self.remember_queries = ops.remember_queries
+        self.total_keys = ops.total_keys
+        self.weigh_keys = ops.weigh_keys
+        self.blend_scores = ops.blend_scores
+        self.move_entries = ops.move_entries
         self.rotate_and_cache = ops.rotate_and_cache
         self.rotate_and_cache_row = ops.rotate_and_cache_row
         self.add_norm = ops.add_norm

@@ -11,6 +11,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 # Sampling folds a row of logits into this many columns. Seeded output depends on the number.
 SAMPLING_COLUMNS = 8192
 NO_TOKEN = -1
+NORM_EPS = 1e-8  # a key of zeros has no direction
 # Races are numbered from 0. Checking a draft must not reuse the luck that drew it.
 CHECKING_RACE = 1 << 30
 # The fields of a mark, which is all that steering knows of one token in one sequence.
@@ -93,6 +94,39 @@ class KeyCodes:
     bins: Tensor  # [pages, Hkv, page_size / stretch, 2 * D] float16, widths, then first centres
     bits: int
     stretch: int  # tokens that share their bins; a multiple of the block size
+
+
+@dataclass(frozen=True, slots=True)
+class Ballot:
+    """What is known so far of the entries `candidates` of N sequences, some of which must go.
+
+    Logits are in base 2. One pass over the keys fills the totals, and a second one the weights.
+    """
+
+    q: Tensor  # [N, W, Hq, D], the latest queries in any order
+    scales: Tensor  # [N] float32, the factor on attention logits
+    candidates: range
+    pools_mean: bool  # of a group's logits; else their maximum
+    peaks: Tensor  # [N, Hkv, W] float32, each query's highest logit
+    masses: Tensor  # [N, Hkv, W] float32, and its sum of exponentials below that
+    directions: Tensor  # [N, Hkv, D] float32, the sum of the unit keys
+    attention: Tensor  # [N, Hkv, candidates] float32, the mean share that the queries give
+    likeness: Tensor  # [N, Hkv, candidates] float32, the mean cosine with the other keys
+
+    @classmethod
+    def blank(
+        cls, q: Tensor, scales: Tensor, kv_heads: int, candidates: range, pools_mean: bool
+    ) -> Self:
+        sequences, window, _, dim = q.shape
+        peaks = scales.new_full((sequences, kv_heads, window), -1e30)
+        totals = peaks, torch.zeros_like(peaks), scales.new_zeros(sequences, kv_heads, dim)
+        weights = (scales.new_empty(sequences, kv_heads, len(candidates)) for _ in range(2))
+        return cls(q, scales, candidates, pools_mean, *totals, *weights)
+
+    def held_by(self, kv: PagedKV, first: int) -> range:
+        """The candidates in pages that begin with entry `first`."""
+        stop = first + kv.table.shape[1] * kv.page_size
+        return range(max(self.candidates.start, first), min(self.candidates.stop, stop))
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,6 +76,11 @@ class DecoderConfig:
         return self.latent.rank if self.latent else self.head_dim
 
     @property
+    def query_dim(self) -> int:
+        """Of a query as it is rotated. A latent model's are then widened to meet cached rows."""
+        return self.latent.fixed + self.latent.turning if self.latent else self.head_dim
+
+    @property
     def prefill_channels(self) -> int:
         """Multiply-adds for a query and a key, over all heads."""
         if latent := self.latent:

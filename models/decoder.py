@@ -6,7 +6,7 @@ from torch import Tensor
 from ..kernels.layout import Linear
 from .batch import Batch
 from .layers.grouped import GroupedAttention
-from .layers.latent import LatentAttention
+from .layers.latent import Forms, LatentAttention
 from .layers.mlp import Mixture, Mlp
 from .loader import Loader
 
@@ -73,6 +73,12 @@ class Decoder:
     def logits(self, states: Tensor) -> Tensor:
         """[R, vocabulary]"""
         return self.kernels.linear(states, self.head)
+
+    def against_keys(self, q: Tensor, layers: range) -> Tensor:
+        """Rotated queries [layers, T, Hq, D], in the form that multiplies cached keys."""
+        attentions = [self._layers[layer].attention for layer in layers]
+        forms = [each.forms for each in attentions if isinstance(each, LatentAttention)]
+        return torch.stack(list(map(Forms.absorb, forms, q))) if forms else q
 
     def _after_attention(self, layer: Layer, residual: Tensor, attended: Tensor) -> Tensor:
         """Add attention's output to the residual; return the MLP's, in parts [S, T, hidden]."""

@@ -13,11 +13,13 @@ from ..models.model import Model
 from .devices import describe, device_failures, load_weights, peak_memory, read_outline
 from .errors import SetupError
 from .execution.cache import Cache, count_pages, entry_planes, token_bytes
+from .execution.evictor import Evictor, evictor_bytes
 from .execution.runner import Runner
 from .generating.intake import Intake
 from .job import Job
 from .jobs.rows import Request, Result
-from .modes import build_mode, settle_mode
+from .modes import budget_of, build_mode, settle_mode
+from .planning.budget import BudgetScheduler
 from .planning.pages import PagePool
 from .planning.scheduler import Limits, Scheduler
 from .planning.tally import Tally
@@ -53,6 +55,7 @@ class Engine:
         )
         self._policy, selector = build_mode(options, decoder, self.max_len, limits.step_tokens)
         drafts = self._policy.most_drafts
+        self.budget = budget = budget_of(options, self.max_len)
 
         entries = entry_planes(model.config, options.placement.kv_cache_dtype)
         summaries = selector.planes if selector else []
@@ -60,14 +63,23 @@ class Engine:
         self.entry_planes = entries
         self._summary_share = token_bytes(summaries, dtype, 1) / token_bytes(entries, dtype, 1)
         page_size = max(PAGE_SIZES[decoder.device.type], selector.stretch if selector else 1)
-        pages = count_pages(decoder, planes, page_size, capacity, limits, self.max_len, drafts)
+        reserved = evictor_bytes(decoder, budget, limits) if budget else 0
+        pages = count_pages(
+            decoder, planes, page_size, capacity, limits, self.max_len, drafts, reserved
+        )
         self.pool = PagePool(pages, page_size, capacity.prefix_caching)
+        if budget and budget.kv_budget > self.pool.tokens:
+            raise SetupError(
+                f"--kv-budget is {budget.kv_budget:,}, but the whole cache holds "
+                f"{self.pool.tokens:,} tokens; lower it, or raise --kv-cache-tokens"
+            )
         width = min(pages, self.pool.pages_for(self.max_len))
         cache = Cache(decoder, planes, pages, page_size, limits.seats, width)
         # The twins read lengths on the host, which a graph cannot hold.
         can_graph = decoder.device.type == "cuda" and decoder.kernels.backend == "triton"
         graphs = can_graph and not capacity.enforce_eager
-        self.runner = Runner(model, cache, selector, limits, drafts, graphs)
+        evictor = Evictor(decoder, cache, budget, limits.seats) if budget else None
+        self.runner = Runner(model, cache, selector, limits, drafts, graphs, evictor)
 
         self._load_s = load_s + time.perf_counter() - began
         self._is_busy = False
@@ -117,6 +129,10 @@ class Engine:
             draft_rounds=tally.rounds,
             acceptance=tally.accepted_drafts / tally.judged_drafts if tally.rounds else None,
             tokens_per_round=1 + tally.accepted_drafts / tally.rounds if tally.rounds else None,
+            evictions=tally.evictions,
+            compressed_prompts=tally.compressed_prompts,
+            offloaded_prompts=tally.offloaded_prompts,
+            peak_row_tokens=tally.peak_row_tokens,
             preemptions=tally.preemptions,
             peak_memory_bytes=peak_memory(self.model.decoder.device),
         )
@@ -129,7 +145,8 @@ class Engine:
     def new_scheduler(self) -> Scheduler:
         """Internal. The stats begin again with it."""
         self._reset_stats()
-        return Scheduler(copy.copy(self._policy), self.pool, self._limits, self._tally)
+        parts = copy.copy(self._policy), self.pool, self._limits, self._tally
+        return BudgetScheduler(*parts, self.budget) if self.budget else Scheduler(*parts)
 
     def warm_up(self, rows: int) -> None:
         """Internal. As part of loading, capture the graphs that so many rows will decode with.
@@ -161,7 +178,7 @@ class Engine:
             **options.placement.precision,
             **({"quantization": "fp8"} if decoder.config.fp8_block else {}),
             **msgspec.structs.asdict(self.intake.sampling),
-            **(msgspec.structs.asdict(options.sparsity) if options.mode != "dense" else {}),
+            **options.tuning,
             "max_model_len": self.max_len,
             "max_num_seqs": self._limits.seats,
             "max_num_batched_tokens": self._limits.step_tokens,

@@ -85,6 +85,7 @@ class Job:
     def _collect(self, step: Step, flight: Flight) -> list[Result]:
         results, stats, sampled = [], self._stats, self._runner.collect(flight)
         tokens_before = stats.output_tokens
+        stats.eviction_s += sampled.eviction_s
         for sequence, report in zip(step.scorers, sampled.prompt_reports, strict=True):
             if (live := self._live.get(sequence)) and (scores := live[0].prompt_logprobs):
                 scores.add(report)

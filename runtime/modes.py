@@ -13,8 +13,8 @@ from .errors import SetupError, log
 from .execution.cache import entry_planes, token_bytes
 from .execution.selectors import LowBitSelector, MinMaxSelector, Selector
 from .planning.drafting import StepCosts
-from .planning.policies import Dense, Lossless, Policy, Rectified
-from .settings import Options
+from .planning.policies import Bounded, Dense, Lossless, Policy, Rectified
+from .settings import Eviction, Options
 
 SELECTORS = {"lowbit": LowBitSelector, "minmax": MinMaxSelector}
 
@@ -38,6 +38,8 @@ PACES = {
 
 def settle_mode(options: Options, config: DecoderConfig) -> Options:
     """A model with an indexer runs only as it was trained, which is then the default."""
+    if options.mode == "evict" and not config.indexer:
+        _check_eviction(options.eviction, config, options.capacity.max_model_len or config.context)
     if not config.indexer or options.mode == "dense":
         return options
     if options.is_default:
@@ -48,6 +50,30 @@ def settle_mode(options: Options, config: DecoderConfig) -> Options:
         f"{options.mode} mode cannot run on this model: its own trained indexer already picks the "
         f"{config.indexer.tokens:,} tokens that a query reads; name no mode, or --dense"
     )
+
+
+def _check_eviction(eviction: Eviction, config: DecoderConfig, max_len: int) -> None:
+    if eviction.kv_budget >= max_len:
+        return
+    if (window := min(window or max_len for window in config.windows)) < max_len:
+        raise SetupError(
+            f"evict mode cannot run on this model: some layers see the last {window:,} tokens "
+            "only, and an entry that survives eviction no longer tells how old it is; "
+            f"use --sparse, or keep rows within that window with --max-model-len {window}"
+        )
+    if eviction.survivors <= eviction.protected_tokens + eviction.evict_window:
+        raise SetupError(
+            f"a --kv-budget of {eviction.kv_budget:,} leaves nothing to choose beside "
+            f"--protected-tokens {eviction.protected_tokens:,}, --evict-window "
+            f"{eviction.evict_window} and --evict-every {eviction.interval:,}; "
+            "raise it, or lower those"
+        )
+
+
+def budget_of(options: Options, max_len: int) -> Eviction | None:
+    """None if no row will ever evict."""
+    evicts = options.mode == "evict" and options.eviction.kv_budget < max_len
+    return options.eviction if evicts else None
 
 
 def settle_modes(modes: list[Options], config: DecoderConfig) -> list[Options]:
@@ -63,7 +89,7 @@ def build_selector(
     sparsity = options.sparsity
     # Sliding-window layers keep their own window, so a model of nothing else has none to thin.
     can_thin = not all(config.windows) and max_len > sparsity.sparse_from
-    if options.mode == "dense" or not can_thin:
+    if options.mode in ("dense", "evict") or not can_thin:
         return None
     return SELECTORS[sparsity.selector](config, sparsity, kernels)
 
@@ -74,7 +100,7 @@ def build_mode(
     sparsity = options.sparsity
     selector = build_selector(options, decoder.config, decoder.kernels, max_len)
     if selector is None:
-        return Dense(), None
+        return Bounded() if budget_of(options, max_len) else Dense(), None
     if options.mode == "sparse":
         return Rectified(sparsity), selector
     if sparsity.draft_tokens >= step_tokens:

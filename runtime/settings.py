@@ -18,7 +18,8 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-1e9, le=1e9)]
 MOST_RIVALS = 20  # the likeliest tokens that are reported beside a logprob
 Rivals = Annotated[int, Meta(ge=0, le=MOST_RIVALS)]
-Mode = Literal["dense", "sparse", "lossless"]
+Mode = Literal["dense", "sparse", "lossless", "evict"]
+USUAL_INTERVAL = 128  # tokens between evictions, as in R-KV
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -79,6 +80,34 @@ class Sparsity(Settings, frozen=True):
         return self.block_size, self.sink_blocks, self.local_blocks
 
 
+class Eviction(Settings, frozen=True):
+    kv_budget: Positive  # entries that a row may hold in each head and layer
+    evict_every: Count  # 0: USUAL_INTERVAL, or a quarter of a smaller budget
+    evict_by: Literal["score", "age"]
+    evict_window: Annotated[int, Meta(ge=1, le=64)]  # the latest tokens: they judge, and stay
+    evict_pooling: Literal["max", "mean"]
+    evict_smoothing: Annotated[int, Meta(ge=1, le=255)]
+    evict_mix: Annotated[float, Meta(ge=0, le=1)]  # importance's share; the rest is redundancy's
+    protected_tokens: Count
+    compress_prompts: bool
+
+    def __post_init__(self) -> None:
+        if self.evict_smoothing % 2 == 0:
+            raise ValueError("evict_smoothing: a width that is centred on a token must be odd")
+
+    @property
+    def interval(self) -> int:
+        return self.evict_every or max(1, min(USUAL_INTERVAL, self.kv_budget // 4))
+
+    @property
+    def survivors(self) -> int:
+        """Of an eviction, protected ones included."""
+        return self.kv_budget - self.interval
+
+    def candidates(self, entries: int) -> range:
+        return range(self.protected_tokens, entries - self.evict_window)
+
+
 class Capacity(Settings, frozen=True):
     """None is worked out from the model and the device."""
 
@@ -121,6 +150,7 @@ class Preset(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     description: str = ""
     mode: Mode
     sparsity: dict[str, Any] = {}
+    eviction: dict[str, Any] = {}
     sampling: dict[str, Any] = {}
 
 
@@ -130,10 +160,17 @@ class Options(Struct, frozen=True, kw_only=True):
     name: str
     mode: Mode
     sparsity: Sparsity
+    eviction: Eviction
     sampling: dict[str, Any]  # only what was set: the checkpoint supplies the rest
     capacity: Capacity
     placement: Placement
     is_default: bool = False  # no mode was asked for, so the model may decide
+
+    @property
+    def tuning(self) -> dict[str, Any]:
+        """The settings that the mode has a use for."""
+        own = self.eviction if self.mode == "evict" else self.sparsity
+        return {} if self.mode == "dense" else msgspec.structs.asdict(own)
 
     @classmethod
     def resolve(cls, preset: str | Path | None, flags: dict[str, Any]) -> Self:
@@ -147,6 +184,8 @@ class Options(Struct, frozen=True, kw_only=True):
             # Not strict: YAML reads 1e-3 as a string.
             whole = read_preset("sparse").sparsity | stored.sparsity
             sparsity = msgspec.convert(whole, Sparsity, strict=False)
+            whole = read_preset("evict").eviction | stored.eviction
+            eviction = msgspec.convert(whole, Eviction, strict=False)
             msgspec.convert(stored.sampling, Sampling, strict=False)
         except msgspec.ValidationError as error:
             raise SetupError(f"preset {preset}: {explain(error)}") from None
@@ -160,6 +199,7 @@ class Options(Struct, frozen=True, kw_only=True):
                 name=Path(preset).stem,
                 mode=stored.mode,
                 sparsity=sparsity.updated(flags),
+                eviction=eviction.updated(flags),
                 sampling=stored.sampling | sampling,
                 capacity=Capacity().updated(flags),
                 placement=Placement().updated(flags),
@@ -171,8 +211,9 @@ class Options(Struct, frozen=True, kw_only=True):
     def for_job(cls, preset: str | Path | None, flags: dict[str, Any]) -> Self:
         """As `resolve`, for flags that are meant for this preset alone."""
         options = cls.resolve(preset, flags)
-        if options.mode == "dense" and (idle := flags.keys() & Sparsity.__struct_fields__):
-            log.warning("dense mode has no use for %s", ", ".join(sorted(idle)))
+        check_eviction_flags([options], flags)
+        if idle := (flags.keys() & Sparsity.__struct_fields__) - options.tuning.keys():
+            log.warning("%s mode has no use for %s", options.mode, ", ".join(sorted(idle)))
         return options
 
     def sampling_over(self, generation_config: dict[str, Any]) -> Sampling:
@@ -187,6 +228,13 @@ class Options(Struct, frozen=True, kw_only=True):
             return Sampling().updated(suggested | self.sampling)
         except msgspec.ValidationError as error:
             raise SetupError(f"generation_config.json: {explain(error)}") from None
+
+
+def check_eviction_flags(modes: list[Options], flags: dict[str, Any]) -> None:
+    """A budget that nothing keeps would be found out only when memory ran short."""
+    given = [name for name in Eviction.__struct_fields__ if flags.get(name) is not None]
+    if given and all(options.mode != "evict" for options in modes):
+        raise SetupError(f"--{given[0].replace('_', '-')} is a setting of eviction; add --evict")
 
 
 def explain(error: msgspec.ValidationError) -> str:

@@ -1,8 +1,9 @@
 """PyTorch twins of the Triton kernels, with the same contracts. They are the CPU path."""
 
-from .attention import decode, extend, prefill, short_pass, sparse_decode
+from .attention import attend_in_part, decode, extend, prefill, short_pass, sparse_decode
 from .blocks import score_blocks, summarize_blocks, top_blocks
 from .codes import encode_keys, score_codes
+from .eviction import blend_scores, move_entries, remember_queries, total_keys, weigh_keys
 from .experts import mix_experts, route
 from .indexer import score_tokens, top_tokens
 from .layers import (
@@ -22,14 +23,18 @@ __all__ = [
     "activate",
     "activated_linear",
     "add_norm",
+    "attend_in_part",
+    "blend_scores",
     "decode",
     "encode_keys",
     "extend",
     "linear",
     "linear_in_parts",
     "mix_experts",
+    "move_entries",
     "prefill",
     "prepare_linear",
+    "remember_queries",
     "rotate_and_cache",
     "rotate_and_cache_row",
     "route",
@@ -43,5 +48,7 @@ __all__ = [
     "summarize_blocks",
     "top_blocks",
     "top_tokens",
+    "total_keys",
     "verify",
+    "weigh_keys",
 ]

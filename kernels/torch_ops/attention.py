@@ -1,5 +1,6 @@
 """Attention over a paged cache. Decoding reads it in place; FP8 and longer spans gather a copy."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +11,7 @@ from .. import fp8
 from ..layout import Mask, PagedKV, Queries, Selection
 
 MOST_LOGITS = 1 << 17  # that decoding works on at once
+PART_QUERIES = 128  # whose logits `attend_in_part` holds at once
 
 
 def prefill(
@@ -62,6 +64,26 @@ def extend(
             heads_first, k, v, visible, is_causal=is_triangle, scale=scale, enable_gqa=True
         )
         out[row : row + count] = attended[0].transpose(0, 1)
+
+
+def attend_in_part(
+    q: Tensor, kv: PagedKV, queries: Queries, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    columns = (queries.first_rows, queries.counts, queries.seats, queries.kv_lens)
+    row, count, seat, kv_len = map(int, columns)
+    tokens = torch.arange(kv_len, device=q.device)
+    rows = _cache_rows(kv, kv.table[seat][None, None], kv.page_size, tokens[None, None])
+    k, v = (plane.float() for plane in _gather(kv, rows[0], q.dtype))  # [Hkv, L, D]
+    grouped = q[row : row + count].float().unflatten(1, (len(k), -1)) * scale
+    outputs, log_sums = [], []
+    for first in range(0, count, PART_QUERIES):
+        logits = torch.einsum("thgd,hld->thgl", grouped[first : first + PART_QUERIES], k)
+        if causal:
+            own = tokens[kv_len - count + first :][: len(logits), None, None, None]
+            logits.masked_fill_(tokens > own, -torch.inf)
+        log_sums.append(logits.logsumexp(-1) * math.log2(math.e))
+        outputs.append(torch.einsum("thgl,hld->thgd", logits.softmax(-1), v))
+    return torch.cat(outputs).flatten(1, 2), torch.cat(log_sums).flatten(1, 2)
 
 
 def short_pass(

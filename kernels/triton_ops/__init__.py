@@ -1,7 +1,9 @@
 """Triton kernels. No wrapper waits on the device, so each can be captured in a CUDA graph."""
 
 from .attention.decode import decode, sparse_decode
-from .attention.extend import extend, prefill, short_pass
+from .attention.extend import attend_in_part, extend, prefill, short_pass
+from .eviction.moving import move_entries, remember_queries
+from .eviction.scoring import blend_scores, total_keys, weigh_keys
 from .layers.experts import mix_experts
 from .layers.latent import rotate_and_cache_row
 from .layers.linear import activated_linear, linear, linear_in_parts
@@ -20,14 +22,18 @@ __all__ = [
     "activate",
     "activated_linear",
     "add_norm",
+    "attend_in_part",
+    "blend_scores",
     "decode",
     "encode_keys",
     "extend",
     "linear",
     "linear_in_parts",
     "mix_experts",
+    "move_entries",
     "prefill",
     "prepare_linear",
+    "remember_queries",
     "rotate_and_cache",
     "rotate_and_cache_row",
     "route",
@@ -41,5 +47,7 @@ __all__ = [
     "summarize_blocks",
     "top_blocks",
     "top_tokens",
+    "total_keys",
     "verify",
+    "weigh_keys",
 ]

@@ -109,7 +109,7 @@ class LatentAttention:
         self._down = load.fused(first, row, order=torch.cat([q_order, len(q_order) + row_order]))
         self._row_norm = load.norm(at + "kv_a_layernorm", latent.rank, INNER_EPS)
         up = load.plain(at + "kv_b_proj", heads * (latent.fixed + latent.value), latent.rank)
-        self._forms = Forms(up, heads, latent)
+        self.forms = Forms(up, heads, latent)
         out = load.linear(at + "o_proj", hidden, heads * latent.value, config.out_bias)
         self.out = load.fused(out)
 
@@ -140,4 +140,4 @@ class LatentAttention:
         """[T, H, value]"""
         if self._indexer:
             reader.choose_tokens(self._indexer.number, queries[1], queries[2])
-        return reader.attend_latent(self._layer, queries[0], self._forms, self._scale, is_last)
+        return reader.attend_latent(self._layer, queries[0], self.forms, self._scale, is_last)

@@ -31,7 +31,7 @@ def forced_states(engine: Engine, scripts: list[Script]) -> Iterator[tuple[list[
         if not script.fed:
             continue
         sequence = Sequence(list(script.prompt), len(script.prompt) + len(script.fed), Draw())
-        if sequence.limit - 1 > engine.pool.tokens:
+        if sequence.limit - 1 > engine.pool.tokens and not engine.budget:
             raise SetupError(
                 f"line {script.line} and its reference take {sequence.limit:,} tokens, but the "
                 f"cache holds {engine.pool.tokens:,}; raise --kv-cache-tokens"

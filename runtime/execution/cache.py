@@ -112,13 +112,14 @@ def count_pages(
     limits: Limits,
     max_len: int,
     most_drafts: int,
+    reserved_bytes: int = 0,
 ) -> int:
     """The pages asked for, or else as many as fit and could ever be used."""
     page_bytes = int(token_bytes(planes, decoder.dtype, decoder.config.layers) * page_size)
     if decoder.device.type == "cuda":
         release_memory()
         free, total = torch.cuda.mem_get_info(decoder.device)
-        free -= _working_bytes(decoder, planes, limits, max_len, most_drafts)
+        free -= _working_bytes(decoder, planes, limits, max_len, most_drafts) + reserved_bytes
         usable = free - (1 - capacity.gpu_memory_utilization) * total
     else:
         free = psutil.virtual_memory().available
@@ -135,6 +136,6 @@ def count_pages(
     if usable < page_bytes:
         raise SetupError(
             "the weights leave no memory for the cache; raise --gpu-memory-utilization, lower "
-            "--max-num-batched-tokens, or use a smaller model"
+            "--max-num-batched-tokens or --max-num-seqs, or use a smaller model"
         )
     return min(int(usable // page_bytes), limits.seats * (-(-max_len // page_size) + 1))

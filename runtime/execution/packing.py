@@ -70,7 +70,8 @@ def _round_up(size: int, least_step: int, per_octave: int) -> int:
 def _sections(shape: Shape) -> tuple[dict[str, tuple[int, int, int, int]], int]:
     """Each section's start, lines, stride and width, and the size of them all."""
     sizes = {
-        "tokens": (6, shape.tokens),  # id, source, position, slot, page table entry, page
+        # id, source, position, slot, page table entry, page, place among the latest queries
+        "tokens": (7, shape.tokens),
         # row, the slot that keeps a draft's logits, the slot to check against, the seat to steer
         # by, then Draws
         "logits": (11, shape.logits),
@@ -100,9 +101,12 @@ def split_sections(buffer: Array, shape: Shape) -> dict[str, Array]:
 class Seats:
     """What the host remembers of each seat from one plan to the next."""
 
-    def __init__(self, seats: int, width: int, page_size: int, most_drafts: int) -> None:
+    def __init__(
+        self, seats: int, width: int, page_size: int, most_drafts: int, window: int
+    ) -> None:
         self.page_size = page_size
         self.most_drafts = most_drafts
+        self.window = window  # of the latest queries, which eviction keeps; 0 without it
         self.pages = np.zeros((seats + 1, width), np.int32)
         self.draws = np.zeros((seats + 1, 7), np.int32)  # the seat to steer by, and the Draw
         self.wishes = np.zeros(seats + 1, np.int32)
@@ -125,12 +129,12 @@ class Packer:
         self._known = known
         flat = np.fromiter(chain.from_iterable(plan.spans), np.int32)
         columns = flat.reshape(-1, len(Span._fields)).T
-        seats, starts, lengths, reads, kept, samples, drafts = columns
+        seats, starts, lengths, reads, kept, samples, drafts, self._evicted = columns
         self._tokens = plan.tokens
-        stops = lengths.cumsum()
-        self._spans = np.stack([stops - lengths, lengths, seats, starts + lengths, kept, stops - 1])
+        stops, before = lengths.cumsum(), starts - self._evicted
+        self._spans = np.stack([stops - lengths, lengths, seats, before + lengths, kept, stops - 1])
         is_full, is_single = reads == Read.FULL, lengths == 1
-        is_short = ~is_single & (lengths <= SHORT_PASS_TOKENS) & (starts >= SHORT_PASS_PREFIX)
+        is_short = ~is_single & (lengths <= SHORT_PASS_TOKENS) & (before >= SHORT_PASS_PREFIX)
         self._checks, self._drafts = drafts * is_full, drafts * ~is_full
         self._logits = samples + self._checks  # of each span's last rows
         is_short |= self._checks > 0  # `extend` gives the last layer's output for one row only
@@ -158,6 +162,10 @@ class Packer:
         """[4, B]: first row, count, seat and cached length."""
         return self._spans[:4, self._groups["extend"]]
 
+    def span(self, index: int) -> Ints:
+        """[4], as in `extend_spans`."""
+        return self._spans[:4, index]
+
     def write(self, buffer: Ints, shape: Shape, sampled_at: int) -> None:
         """Fill `buffer` for a shape at least as large as ours.
 
@@ -166,16 +174,21 @@ class Packer:
         """
         buffer[: packed_size(shape)] = 0
         known, sections = self._known, split_sections(buffer, shape)
-        first_rows, lengths, seats, ends, _, last_rows = self._spans
+        first_rows, lengths, seats, kv_lens, _, last_rows = self._spans
+        ends = kv_lens + self._evicted
 
         rows, owners = np.arange(len(self._tokens)), seats.repeat(lengths)
-        ids, sources, positions, slots, entries, pages = sections["tokens"][:, : len(rows)]
+        ids, sources, positions, slots, entries, pages, places = sections["tokens"][:, : len(rows)]
         ids[:] = self._tokens
         sources[:] = np.where(ids == PENDING, sampled_at + known.sample_rows[owners], rows)
         positions[:] = rows + (ends - lengths - first_rows).repeat(lengths)
-        entries[:] = owners * known.pages.shape[1] + positions // known.page_size
+        stored = positions - self._evicted.repeat(lengths)
+        entries[:] = owners * known.pages.shape[1] + stored // known.page_size
         pages[:] = known.pages.take(entries)
-        slots[:] = pages * known.page_size + positions % known.page_size
+        slots[:] = pages * known.page_size + stored % known.page_size
+        if window := known.window:
+            is_latest = last_rows.repeat(lengths) - rows < window
+            places[:] = is_latest * (owners * window + positions % window)
 
         stops, spans = self._logits.cumsum(), np.arange(len(seats)).repeat(self._logits)
         behind = stops[spans] - 1 - np.arange(len(spans))  # rows before its span's last

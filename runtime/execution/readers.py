@@ -8,6 +8,7 @@ from ...kernels.backend import Kernels
 from ...kernels.layout import Norm, Queries
 from ...models.batch import LatentForms
 from .cache import Cache
+from .evictor import Evictor
 from .indexing import TokenChoice
 from .selectors import Selector
 from .unpacking import Unpacker
@@ -29,12 +30,17 @@ class PagedReader:
     extend_ends: Tensor | None  # [len(extend)] int32, each span's last row, if no other has logits
     unpacker: Unpacker | None  # serves `extend`, if the cache is compressed and no graph is in use
     choice: TokenChoice | None  # serves every group, if the model has an indexer
+    evictor: Evictor | None
+    places: Tensor  # [T] int32, of each token's query among the evictor's latest
+    over_host: tuple[slice, Queries] | None  # a span that also attends to the evictor's host cache
 
     def write(
         self, layer: int, qkv: Tensor, angles: Tensor | None, head_norms: tuple[Norm, Norm] | None
     ) -> Tensor:
         kv = self.cache.layers[layer]
-        return self.kernels.rotate_and_cache(qkv, kv, self.slots, angles, head_norms)
+        q = self.kernels.rotate_and_cache(qkv, kv, self.slots, angles, head_norms)
+        self._remember(layer, q)
+        return q
 
     def attend(
         self, layer: int, q: Tensor, scale: float, window: int | None, is_last: bool
@@ -61,6 +67,9 @@ class PagedReader:
             layout = self.selector.sparsity.block_layout
             selection = kernels.top_blocks(scores, kv, self.sparse, self.kept, *layout)
             kernels.sparse_decode(q, kv, self.sparse, out, scale, selection)
+        if self.evictor and self.over_host:
+            rows, span = self.over_host
+            out[rows] = self.evictor.host.attend(layer, q, span, scale)
         return out
 
     def write_row(
@@ -68,6 +77,7 @@ class PagedReader:
     ) -> None:
         kv = (self.cache.indexers if plane == "index" else self.cache.layers)[layer]
         self.kernels.rotate_and_cache_row(q, row, norm, kv, self.slots, angles)
+        self._remember(layer, q)
 
     def choose_tokens(self, indexer: int, q: Tensor, weights: Tensor) -> None:
         assert self.choice, "a model with an indexer comes with a choice"
@@ -87,3 +97,7 @@ class PagedReader:
             absorbed = others.attend_latent(layer, q[: unpacker.others_end], forms, scale, is_last)
             out[unpacker.other_rows] = absorbed[unpacker.other_rows]
         return out
+
+    def _remember(self, layer: int, q: Tensor) -> None:
+        if self.evictor:
+            self.kernels.remember_queries(q, self.places, self.evictor.ring[layer])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from ...models.model import Model
 from ..planning.plan import Plan
 from ..planning.scheduler import Limits
 from .cache import Cache, needs_unpacking
+from .evictor import Evictor
 from .head import Head
 from .indexing import TokenChoice
 from .packing import Ints, Packer, Seats, Shape, packed_size, split_sections
@@ -34,6 +36,7 @@ class Sampled(NamedTuple):
     reports: NDArray[np.float32]  # on each of them, if any sequence asked for logprobs
     prompt_reports: NDArray[np.float32]  # on each of the plan's `scored`
     finished_at: float  # by time.perf_counter
+    eviction_s: float  # of the device's time, before the spans
 
 
 @dataclass(slots=True)
@@ -46,6 +49,7 @@ class Flight:
     reports: Tensor = NO_REPORTS
     prompt_reports: Tensor = NO_REPORTS
     wait: Callable[[], float] | None = None
+    eviction_s: Callable[[], float] = float
 
     @property
     def awaits_masks(self) -> bool:
@@ -63,13 +67,16 @@ class Runner:
         limits: Limits,
         most_drafts: int,
         graphs: bool,
+        evictor: Evictor | None = None,
     ) -> None:
         self.cache = cache
         self.pads = graphs
         self._decoder = model.decoder
         self._selector = selector
+        self._evictor = evictor
         self._unpacks = needs_unpacking(model.config, cache.planes)
         self._unpacker: Unpacker | None = None  # of the step being launched
+        self._over_host: tuple[slice, Queries] | None = None  # likewise
         device = model.decoder.device
         is_cuda = device.type == "cuda"
 
@@ -84,7 +91,8 @@ class Runner:
         self._sampled_at = packed_size(largest)
         self._inputs = ints(self._sampled_at + largest.logits)
         self._sampled = self._inputs[self._sampled_at :]
-        self._seats = Seats(seats, cache.table.shape[1], cache.page_size, most_drafts)
+        window = evictor.window if evictor else 0
+        self._seats = Seats(seats, cache.table.shape[1], cache.page_size, most_drafts, window)
         self._head = Head(model, seats, most_drafts, largest.logits)
         embedding = model.decoder.embedding  # for its dtype and device
         # What the output head made each row of the last step's logits from.
@@ -99,17 +107,28 @@ class Runner:
         """Queue a step. If a guided sequence samples in it, it stops short of that: see `guide`."""
         self._seats.update(plan)
         packer = Packer(plan, self._seats)
-        is_padded = self.pads and packer.shape.tokens <= GRAPH_TOKENS and not plan.scored
+        is_usual = not plan.scored and plan.over_host is None
+        is_padded = self.pads and packer.shape.tokens <= GRAPH_TOKENS and is_usual
         shape = packer.shape.rounded() if is_padded else packer.shape
         inputs, outputs = next(self._staging)
         packer.write(inputs.numpy(), shape, self._sampled_at)
         flight, size = Flight(shape, is_padded, outputs[: packer.shape.logits]), packed_size(shape)
 
         with self.stream.active():
+            if self._evictor and (plan.compactions or plan.offload):
+                flight.eviction_s = self.stream.timed(partial(self._evictor.run, plan))
             self._update_tables(plan)
             self._inputs[:size].copy_(inputs[:size], non_blocking=True)
-            self._unpacker = None
-            if self._unpacks and shape.extend and not is_padded:
+            self._unpacker = self._over_host = None
+            if plan.over_host is not None:
+                span = packer.span(plan.over_host)
+                first_row, count = span[:2].tolist()
+                lines = (self._upload(np.array([value], np.int32)) for value in span)
+                self._over_host = (
+                    slice(first_row, first_row + count),
+                    Queries(*lines, longest=count),
+                )
+            elif self._unpacks and shape.extend and not is_padded:
                 decoder, spans = self._decoder, packer.extend_spans
                 self._unpacker = Unpacker(
                     decoder.kernels, spans, shape.tokens, self._seats, decoder.device
@@ -142,7 +161,7 @@ class Runner:
         assert flight.wait, "a guided step gets its masks before it is collected"
         finished_at = flight.wait()
         reports = flight.reports.numpy(), flight.prompt_reports.numpy()
-        return Sampled(flight.tokens.tolist(), *reports, finished_at)
+        return Sampled(flight.tokens.tolist(), *reports, finished_at, flight.eviction_s())
 
     def _run(self, flight: Flight, *stages: Callable[[Shape], object]) -> None:
         """A stage's device work depends on the shape alone, so it can be replayed."""
@@ -163,8 +182,8 @@ class Runner:
 
     def _update_tables(self, plan: Plan) -> None:
         # A step enters the pages that it writes in the table itself; these may be shared ones.
-        if plan.admitted:
-            seats = np.array([admission.seat for admission in plan.admitted], np.int32)
+        if changed := [*plan.admitted, *plan.compactions]:
+            seats = np.array([change.seat for change in changed], np.int32)
             self.cache.table[self._upload(seats)] = self._upload(self._seats.pages[seats])
         for seat, _, steering, _, tokens, prompt in plan.admitted:
             if steering:
@@ -197,7 +216,7 @@ class Runner:
         """Run the layers. Returns the final states of the logit rows, then of `scored_rows`."""
         cache, decoder = self.cache, self._decoder
         sections = split_sections(self._inputs, shape)
-        _, sources, positions, slots, entries, pages = sections["tokens"]
+        _, sources, positions, slots, entries, pages, places = sections["tokens"]
         rows = sections["logits"][0]
         if scored_rows is not None:
             rows = torch.cat([rows, scored_rows])
@@ -224,6 +243,9 @@ class Runner:
             extend_ends=sections["extend"][5] if scored_rows is None else None,
             unpacker=self._unpacker,
             choice=choice,
+            evictor=self._evictor,
+            places=places,
+            over_host=self._over_host,
         )
         states = decoder.forward(Batch(self._fed(sources), positions, rows, reader))
         if states is not None:

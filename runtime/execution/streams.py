@@ -36,6 +36,12 @@ class Immediate:
         now = time.perf_counter()
         return lambda: now
 
+    def timed(self, work: Callable[[], None]) -> Callable[[], float]:
+        began = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - began
+        return lambda: seconds
+
 
 class Queued:
     def __init__(self, device: torch.device) -> None:
@@ -68,6 +74,13 @@ class Queued:
             return time.perf_counter()
 
         return wait
+
+    def timed(self, work: Callable[[], None]) -> Callable[[], float]:
+        """Queue `work`. Once a later mark has passed, the function tells its seconds."""
+        began = self._stream.record_event(torch.cuda.Event(enable_timing=True))
+        work()
+        ended = self._stream.record_event(torch.cuda.Event(enable_timing=True))
+        return lambda: began.elapsed_time(ended) / 1000
 
     def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """Not torch.cuda.graph(), which would wait for the device and empty the allocator."""

@@ -29,10 +29,22 @@ class Generation:
         outline: Outline,
         max_len: int,
         cache_tokens: int,
+        longest_prompt: int | None = None,
     ) -> None:
-        """Raises RowError for a request that cannot be served."""
+        """Raises RowError for a request that cannot be served.
+
+        longest_prompt: given under a budget, where a row may outgrow the cache
+        """
         self.request, self.prompt = request, prompt
         self.wanted = min(len(prompt) + sampling.max_tokens, max_len)  # tokens in each sample
+        if longest_prompt is not None:
+            if len(prompt) > max(cache_tokens, longest_prompt):
+                raise RowError(
+                    "cache_too_small",
+                    f"the prompt has {len(prompt):,} tokens, but the cache holds {cache_tokens:,} "
+                    f"and the host's memory {longest_prompt:,}; add --compress-prompts",
+                )
+            cache_tokens = max_len
         self._cache_tokens = cache_tokens
         if len(prompt) > cache_tokens:
             raise self._cache_too_small(len(prompt))
@@ -92,7 +104,7 @@ class Generation:
         return RowError(
             "cache_too_small",
             f"the row needs {tokens:,} tokens, but the cache holds {self._cache_tokens:,}; "
-            "raise --kv-cache-tokens or --gpu-memory-utilization",
+            "raise --kv-cache-tokens or --gpu-memory-utilization, or use --evict",
         )
 
 

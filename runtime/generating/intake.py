@@ -12,7 +12,10 @@ from msgspec.structs import asdict, replace
 
 from ...models.model import Outline
 from ..errors import RowError, SetupError
+from ..execution.cache import entry_planes, token_bytes
+from ..execution.offloading import host_tokens
 from ..jobs.rows import Request, Result, failed
+from ..modes import budget_of
 from ..settings import Options, Sampling, explain
 from .generation import Generation
 from .prompts import Prompts, check_token_ids
@@ -34,6 +37,7 @@ class Intake:
             raise SetupError(
                 f"--max-model-len is {self.max_len:,}, but the model holds {context:,} tokens"
             )
+        self._longest_prompt = _longest_prompt(outline, options, self.max_len)
         self._outline, self._prompts = outline, Prompts(outline, self.max_len)
         try:  # what is wrong for the whole job gets one message, and not one for each row
             check_token_ids(list(self.sampling.logit_bias), outline.vocabulary)
@@ -84,9 +88,8 @@ class Intake:
         for (index, request, sampling), tokens in zip(checked, encoded, strict=True):
             try:
                 prompt, guides = self._prompts.fit(tokens, sampling), self._guides(sampling)
-                rows[index] = Generation(
-                    request, sampling, prompt, guides, self._outline, self.max_len, cache_tokens
-                )
+                limits = self.max_len, cache_tokens, self._longest_prompt
+                rows[index] = Generation(request, sampling, prompt, guides, self._outline, *limits)
             except RowError as error:
                 rows[index] = failed(request, error)
         return [rows[index] for index in range(len(requests))]
@@ -106,6 +109,16 @@ class Intake:
                 message = f"a row with response_format ends where its JSON does; remove {name}"
                 raise RowError("invalid_request", message)
         return [self.grammars.guide(sampling.response_format) for _ in range(sampling.n)]
+
+
+def _longest_prompt(outline: Outline, options: Options, max_len: int) -> int | None:
+    """That a budget allows, whatever the cache holds."""
+    if not (budget := budget_of(options, max_len)):
+        return None
+    if budget.compress_prompts:
+        return max_len
+    planes = entry_planes(outline.config, options.placement.kv_cache_dtype)
+    return host_tokens(token_bytes(planes, outline.dtype, outline.config.layers))
 
 
 def _chunks(requests: Iterable[Request], usual_n: int) -> Iterator[list[Request]]:

@@ -24,7 +24,7 @@ def identify(source: Source, outline: Outline, options: Options) -> dict[str, An
         "dtype": str(outline.dtype).removeprefix("torch."),
         **options.placement.precision,
         "mode": options.mode,
-        **(asdict(options.sparsity) if options.mode != "dense" else {}),
+        **options.tuning,
         **asdict(options.sampling_over(outline.generation_config)),
     }
     return msgspec.json.decode(msgspec.json.encode(job))

@@ -38,7 +38,7 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._digest_of.pop(page)]
+            self._withdraw(page)
         self._holders[page] = 1
         return page
 
@@ -61,6 +61,25 @@ class PagePool:
     def count_held(self, pages: list[int]) -> int:
         return sum(self._holders[page] > 0 for page in pages)
 
+    def count_shared(self, pages: list[int]) -> int:
+        return sum(self._holders[page] > 1 for page in pages)
+
+    def writable(self, pages: list[int]) -> list[int]:
+        """Each page, or another in its place if others may read it. The caller releases those.
+
+        A published page that nobody shares is withdrawn if there is no other to spare.
+        """
+        spare, private = self.available - self.count_shared(pages), []
+        for page in pages:
+            is_shared = self._holders[page] > 1
+            if is_shared or (page in self._digest_of and spare > 0):
+                spare -= not is_shared
+                private.append(self.take())
+            else:
+                self._withdraw(page)
+                private.append(page)
+        return private
+
     def find_prefix(self, sequence: Sequence, most_tokens: int) -> list[int]:
         """The published pages that hold the sequence's first tokens."""
         found = []
@@ -72,7 +91,7 @@ class PagePool:
         return found
 
     def publish(self, sequence: Sequence) -> None:
-        """Offer whole pages below `exact`. Those are never written again, and are never sparse."""
+        """Offer whole pages below `exact`. They are not written while on offer."""
         if not self._shares(sequence):
             return
         whole = min(sequence.exact, len(sequence.tokens)) // self.page_size
@@ -82,6 +101,10 @@ class PagePool:
                 self._page_of[digest] = sequence.pages[index]
                 self._digest_of[sequence.pages[index]] = digest
         sequence.published = whole
+
+    def _withdraw(self, page: int) -> None:
+        if page in self._digest_of:
+            del self._page_of[self._digest_of.pop(page)]
 
     def _shares(self, sequence: Sequence) -> bool:
         return self._prefix_caching or bool(sequence.kin)

@@ -28,6 +28,7 @@ class Span(NamedTuple):
     # Sparse: the number of the draft that it samples, from 1. Full: its last tokens that are drafts
     # to check, each of which gets a verdict before the sample. Else 0.
     drafts: int = 0
+    evicted: int = 0  # earlier tokens that have no slot: a token's slot is its position less this
 
     @property
     def checks(self) -> int:
@@ -63,6 +64,23 @@ class Admission(NamedTuple):
     prompt: int
 
 
+class Offload(NamedTuple):
+    """A chunk of a prompt that outgrows the cache is copied to the host."""
+
+    first: int  # its first position
+    pages: list[int]
+
+
+class Compaction(NamedTuple):
+    """An eviction: a sequence's survivors are packed into pages that are its alone."""
+
+    seat: int
+    entries: int  # to choose from
+    from_host: bool  # else they are in `pages`
+    pages: list[int]
+    new_pages: list[int]
+
+
 @dataclass(slots=True)
 class Plan:
     spans: list[Span] = field(default_factory=list)
@@ -70,7 +88,10 @@ class Plan:
     # Prompt logprobs: a place in `tokens`, and the token that follows it in the prompt.
     scored: list[tuple[int, int]] = field(default_factory=list)
     scores_rivals: bool = False
+    over_host: int | None = None  # the place in `spans` of one whose earlier entries are offloaded
     # To be done before the spans:
+    offload: Offload | None = None
+    compactions: list[Compaction] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # seat, index, page
     stale_blocks: list[tuple[int, range]] = field(default_factory=list)  # seat, blocks to summarise

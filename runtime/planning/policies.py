@@ -48,6 +48,18 @@ class Dense(Policy):
         return _full_span(sequence, seat, sequence.known, budget)
 
 
+class Bounded(Dense):
+    """Full attention to what eviction has left, up to the end of the sequence's last chunk."""
+
+    def next_span(self, sequence: Sequence, seat: int, budget: int) -> Span:
+        start, ranges = sequence.computed, sequence.ranges
+        assert ranges, "this policy comes with the scheduler that keeps a budget"
+        end = min(sequence.known, ranges.seen, start + budget)
+        return Span(
+            seat, start, end - start, Read.FULL, 0, end == sequence.known, 0, ranges.evicted
+        )
+
+
 class _Sparse(Policy):
     def __init__(self, sparsity: Sparsity) -> None:
         self.block_size = sparsity.block_size

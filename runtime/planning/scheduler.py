@@ -52,8 +52,12 @@ class Scheduler:
     def waiting(self) -> int:
         return len(self._waiting)
 
+    def first_chunk(self, prompt: int) -> int:
+        """The tokens that a sequence may take in before any leave its pages."""
+        return self.pool.tokens
+
     def add(self, sequence: Sequence) -> None:
-        """Its `limit - 1` tokens must fit in the pool."""
+        """Without a budget, its `limit - 1` tokens must fit in the pool."""
         answer = sequence.limit - sequence.prompt
         sequence.rank = (self._arrivals // LOOK_AHEAD, -answer, self._arrivals)
         self._arrivals += 1
@@ -121,11 +125,13 @@ class Scheduler:
                 continue
             span = self.policy.next_span(sequence, seat, 2)
             if span.start < sequence.computed:
-                if not span.checks or self._make_room(step, sequence):
+                if not span.checks or self._make_room(step, sequence, span):
                     due.append(sequence)
             elif span.length > 1:
                 prefilling.append(sequence)
-            elif step.budget and not self._is_held(sequence) and self._make_room(step, sequence):
+            elif not step.budget or self._is_held(sequence):
+                continue
+            elif self._make_room(step, sequence, span):
                 self._commit(step, sequence, span)
         return prefilling, due
 
@@ -158,48 +164,61 @@ class Scheduler:
         pool = self.pool
         while self._waiting and self._free_seats and step.budget:
             _, sequence = self._waiting[0]
-            # At least one token is computed in full, so a sparse read never meets a shared page
-            # in the very step that writes it.
-            reusable = self.policy.frontier(sequence) - 1
-            shared = pool.find_prefix(
-                sequence, sequence.scored if sequence.is_scoring else reusable
-            )
-            needed = pool.pages_for(sequence.known)
-            # A page is left for each running sequence, or admission would soon be undone.
-            if needed - pool.count_held(shared) + len(self._running) > pool.available:
+            held, reusable = self._prepare(sequence)
+            if sequence.is_scoring:
+                reusable = min(reusable, sequence.scored)
+            shared, pages = pool.find_prefix(sequence, reusable), pool.pages_for(held)
+            if not self._can_admit(sequence, pages - pool.count_held(shared)):
                 return
             heapq.heappop(self._waiting)
             self.waiting_tokens -= sequence.known
-            pool.share(shared)
-            if sequence.counts_hits:
-                self.tally.cached_prompt_tokens += len(shared) * pool.page_size
-            sequence.seat = seat = self._running[sequence] = self._free_seats.pop()
-            sequence.pages = shared + [pool.take() for _ in range(needed - len(shared))]
-            sequence.exact = sequence.computed = len(shared) * pool.page_size
-            sequence.published, sequence.summarized = len(shared), 0
-            sampling = sequence.draw, sequence.steering, sequence.logprobs
-            step.plan.admitted.append(Admission(seat, *sampling, sequence.tokens, sequence.prompt))
-            step.plan.new_pages += [(seat, *entry) for entry in enumerate(sequence.pages)]
+            self._seat(step, sequence, shared, pages)
             self._catch_up(step, [sequence])
 
-    def _make_room(self, step: Step, sequence: Sequence) -> bool:
+    def _prepare(self, sequence: Sequence) -> tuple[int, int]:
+        """The tokens that a sequence needs slots for at first, and how many it may find cached."""
+        # At least one token is computed in full, so a sparse read never meets a shared page in the
+        # very step that writes it.
+        return sequence.known, self.policy.frontier(sequence) - 1
+
+    def _can_admit(self, sequence: Sequence, pages: int) -> bool:
+        # A page is left for each running sequence, or admission would soon be undone.
+        return pages + len(self._running) <= self.pool.available
+
+    def _seat(self, step: Step, sequence: Sequence, shared: list[int], pages: int) -> None:
+        pool = self.pool
+        pool.share(shared)
+        if sequence.counts_hits:
+            self.tally.cached_prompt_tokens += len(shared) * pool.page_size
+        sequence.seat = seat = self._running[sequence] = self._free_seats.pop()
+        sequence.pages = shared + [pool.take() for _ in range(pages - len(shared))]
+        sequence.exact = sequence.computed = len(shared) * pool.page_size
+        sequence.published, sequence.summarized = len(shared), 0
+        sampling = sequence.draw, sequence.steering, sequence.logprobs
+        step.plan.admitted.append(Admission(seat, *sampling, sequence.tokens, sequence.prompt))
+        step.plan.new_pages += [(seat, *entry) for entry in enumerate(sequence.pages)]
+
+    def _make_room(self, step: Step, sequence: Sequence, span: Span) -> bool:
         """Give the next token a slot, at the cost of the youngest; false if that is itself."""
-        if sequence.computed < len(sequence.pages) * self.pool.page_size:
+        if sequence.computed - span.evicted < len(sequence.pages) * self.pool.page_size:
             return True
         while not self.pool.available:
-            youngest = next(reversed(self._running))
-            self._unseat(youngest)
-            if youngest.known < youngest.limit:
-                youngest.end_round(gained=0)  # its drafts' logits go with the seat
-                youngest.counts_hits = False
-                self.tally.preemptions += 1
-                self._wait(youngest)
-            if youngest is sequence:
+            if self._preempt_youngest() is sequence:
                 return False
         page = self.pool.take()
         step.plan.new_pages.append((self._running[sequence], len(sequence.pages), page))
         sequence.pages.append(page)
         return True
+
+    def _preempt_youngest(self) -> Sequence:
+        youngest = next(reversed(self._running))
+        self._unseat(youngest)
+        if youngest.known < youngest.limit:
+            youngest.end_round(gained=0)  # its drafts' logits go with the seat
+            youngest.counts_hits = False
+            self.tally.preemptions += 1
+            self._wait(youngest)
+        return youngest
 
     def _commit(self, step: Step, sequence: Sequence, span: Span) -> None:
         plan, end = step.plan, span.start + span.length
@@ -221,7 +240,7 @@ class Scheduler:
 
         block = span.start // self.policy.block_size
         if span.read is Read.FULL:
-            if not span.checks:
+            if not (span.checks or span.evicted or sequence.is_offloading):
                 sequence.exact = end
             if block < sequence.summarized:
                 # One more, since the block before may share its summary with those rewritten.

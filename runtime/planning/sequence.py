@@ -1,6 +1,7 @@
 from dataclasses import dataclass, field
 
 from .plan import PENDING, Draw, Steering
+from .ranges import ChunkRanges
 
 
 @dataclass(slots=True, eq=False)
@@ -17,7 +18,7 @@ class Sequence:
     counts_hits: bool = True  # false if its prompt has been counted already
     prompt: int = field(init=False)
     known: int = field(init=False)  # tokens, with drafts and one still on the device
-    computed: int = 0  # tokens whose keys and values are cached
+    computed: int = 0  # tokens whose keys and values have been cached
     exact: int = 0  # tokens whose keys and values are what dense attention would have written
     summarized: int = 0  # blocks whose summaries are up to date
     drafted: int = 0  # the last known tokens, which no dense pass has confirmed
@@ -30,6 +31,8 @@ class Sequence:
     published: int = 0  # pages offered to the prefix cache
     rank: tuple[int, ...] = ()  # lower ranks are admitted first
     scored: int = 0  # places in the prompt whose next token has been scored
+    ranges: ChunkRanges | None = None  # under a budget; without one, slots are positions
+    is_offloading: bool = False  # its prompt is on its way to the host
 
     def __post_init__(self) -> None:
         self.prompt = self.known = len(self.tokens)

@@ -30,6 +30,10 @@ class Tally:
         self.rounds = 0
         self.accepted_drafts = 0
         self.judged_drafts = 0  # those and the first rejected one of each round
+        self.evictions = 0
+        self.compressed_prompts = 0
+        self.offloaded_prompts = 0
+        self.peak_row_tokens = 0
 
     @property
     def read_fraction(self) -> float:
@@ -39,13 +43,18 @@ class Tally:
         """Call before the span is applied. Prefill and recomputation are not decoding."""
         reads = self._full_reads(span.start, span.length)
         self.passes += span.samples
+        if (held := span.start + span.length - span.evicted) > self.peak_row_tokens:
+            self.peak_row_tokens = held
         if span.start < sequence.computed:
             self.rectifications += not span.drafts
             self._reads += reads
         elif span.samples and sequence.known > sequence.prompt:
             self._reads += reads
             self._dense_reads += 0 if span.drafts else reads
-            if span.read is Read.SPARSE:
+            if span.evicted:
+                self.sparse_tokens += 1
+                self._reads -= reads - self._full_reads(held - span.length, span.length)
+            elif span.read is Read.SPARSE:
                 summarized = span.start // self._block_size
                 skipped = summarized + 1 - span.kept_blocks
                 self.sparse_tokens += 1
@@ -58,6 +67,11 @@ class Tally:
         self.accepted_drafts += accepted
         self.judged_drafts += min(accepted + 1, check.drafts)
         self._dense_reads += (accepted + 1) * self._full_reads(check.start + accepted // 2, 1)
+
+    def count_eviction(self, entries: int, survivors: int) -> None:
+        """It reads all keys twice, and then the survivors' keys and values."""
+        self.evictions += 1
+        self._reads += self._full_reads(entries + survivors - 1, 1)
 
     def _full_reads(self, start: int, length: int) -> int:
         reads = (start + length) * self._full_layers

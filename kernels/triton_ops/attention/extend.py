@@ -70,14 +70,50 @@ def extend(
     window: a query sees itself and the `window - 1` tokens before it
     mask:   hides more keys; a query that sees none gives 0
     """
-    _extend(q, kv, queries, out, scale, window, causal, mask, short=False)
+    tiles = extend_tiles(Geometry.of(q, kv), q.element_size(), card_of(q.device), short=0)
+    _extend(q, kv, queries, tiles, out, None, scale, window, causal, mask)
+
+
+def attend_in_part(
+    q: Tensor, kv: PagedKV, queries: Queries, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """`extend` of one sequence over a part of its keys, for merging with the other parts.
+
+    returns: outputs [count, Hq, Dv] and base-2 log-sum-exps [count, Hq], in float32
+    """
+    tiles = extend_tiles(Geometry.of(q, kv), q.element_size(), card_of(q.device), short=0)
+    out, log_sums = _runs(q, kv, queries, splits=1)
+    _extend(q, kv, queries, tiles, out, log_sums, scale, None, causal, None)
+    return out[0, :, :, 0], log_sums[0, :, :, 0]
 
 
 def short_pass(
     q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, window: int | None = None
 ) -> None:
     """Causal `extend` for few queries over a long cache, which is split to fill the card."""
-    _extend(q, kv, queries, out, scale, window, causal=True, mask=None, short=True)
+    geo, card = Geometry.of(q, kv), card_of(q.device)
+    tiles = extend_tiles(geo, q.element_size(), card, short=queries.longest)
+    splits = _split_count(_row_tiles(q, queries, geo, tiles) * geo.kv_heads, tiles, card)
+    partials, log_sums = _runs(q, kv, queries, splits)
+    _extend(q, kv, queries, tiles, partials, log_sums, scale, window, causal=True, mask=None)
+    launch(
+        _merge_splits, (ceil_div(queries.longest * q.shape[1], MERGED_PAIRS), len(queries)), card,
+        partials, log_sums, out, queries.first_rows, queries.counts,
+        queries.longest, splits, PAIRS=MERGED_PAIRS, geo=geo,
+    )  # fmt: skip
+
+
+def _runs(q: Tensor, kv: PagedKV, queries: Queries, splits: int) -> tuple[Tensor, Tensor]:
+    """Room for outputs [B, longest, Hq, splits, Dv] and their log-sum-exps."""
+    log_sums = q.new_empty(len(queries), queries.longest, q.shape[1], splits, dtype=torch.float32)
+    return log_sums.new_empty(*log_sums.shape, kv.v.shape[3]), log_sums
+
+
+def _row_tiles(q: Tensor, queries: Queries, geo: Geometry, tiles: AttentionTiles) -> int:
+    return min(
+        len(queries) * ceil_div(queries.longest * geo.group, tiles.rows),
+        len(queries) + q.shape[0] * geo.group // tiles.rows,
+    )
 
 
 def _split_count(programs: int, tiles: AttentionTiles, card: Card) -> int:
@@ -97,49 +133,34 @@ def _extend(
     q: Tensor,
     kv: PagedKV,
     queries: Queries,
+    tiles: AttentionTiles,
     out: Tensor,
+    log_sums: Tensor | None,
     scale: float,
     window: int | None,
     causal: bool,
     mask: Mask | None,
-    short: bool,
 ) -> None:
-    geo, card = Geometry.of(q, kv), card_of(q.device)
-    tiles = extend_tiles(geo, q.element_size(), card, queries.longest if short else 0)
-    row_tiles = min(
-        len(queries) * ceil_div(queries.longest * geo.group, tiles.rows),
-        len(queries) + q.shape[0] * geo.group // tiles.rows,
-    )
-    splits = _split_count(row_tiles * geo.kv_heads, tiles, card) if short else 1
-    partials = log_sums = k_tiles = v_tiles = None
-    if short:
-        runs = (len(queries), queries.longest, q.shape[1], splits)
-        partials = q.new_empty(*runs, geo.value_dim, dtype=torch.float32)
-        log_sums = q.new_empty(runs, dtype=torch.float32)
+    """With `log_sums`, it and `out` are laid out as `_runs` has them."""
+    geo, is_whole = Geometry.of(q, kv), log_sums is None
+    splits = 1 if log_sums is None else log_sums.shape[3]
+    k_tiles = v_tiles = None
     if tiles.bulk_copy:
         k_tiles, v_tiles = _descriptor(kv.k, tiles.keys), _descriptor(kv.v, tiles.keys)
     if geo.is_fp8 and q.dtype == torch.bfloat16:
         q = q.half()  # cast in the kernel, queries would be held in registers, not shared memory
     launch(
-        _attend_tile, (row_tiles, geo.kv_heads, splits), card,
-        q, kv.k, kv.k_scales, kv.v, kv.v_scales, k_tiles, v_tiles,
-        partials if short else out, log_sums,
+        _attend_tile, (_row_tiles(q, queries, geo, tiles), geo.kv_heads, splits), card_of(q.device),
+        q, kv.k, kv.k_scales, kv.v, kv.v_scales, k_tiles, v_tiles, out, log_sums,
         queries.first_rows, queries.counts, queries.seats, queries.kv_lens, len(queries),
         queries.longest, kv.table, kv.table.stride(0),
         mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E.value,
         CAUSAL=causal or bool(window), WINDOW=window or 0,
-        HOLD_PEAK=causal and not (short or window or mask) and q.dtype != torch.float16,
+        HOLD_PEAK=causal and is_whole and not (window or mask) and q.dtype != torch.float16,
         ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries),
         geo=replace(geo, paired=tiles.paired),
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
-    if short:
-        grid = (ceil_div(queries.longest * q.shape[1], MERGED_PAIRS), len(queries))
-        launch(
-            _merge_splits, grid, card,
-            partials, log_sums, out, queries.first_rows, queries.counts,
-            queries.longest, splits, PAIRS=MERGED_PAIRS, geo=geo,
-        )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["batch", "longest", "table_stride"])

@@ -1,0 +1,1 @@
+"""Choosing the entries that stay in a cache of bounded size, and packing them together."""

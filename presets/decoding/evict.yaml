@@ -1,0 +1,13 @@
+format: 1
+description: A row's cache is kept to a budget; what its latest queries need least is deleted.
+mode: evict
+eviction:
+  kv_budget: 2048
+  evict_every: 0
+  evict_by: score
+  evict_window: 8
+  evict_pooling: max
+  evict_smoothing: 7
+  evict_mix: 0.1
+  protected_tokens: 4
+  compress_prompts: false

@@ -1,0 +1,7 @@
+shape: 0.6b
+num_prompts: 256
+input_len: 256
+output_len: 4096
+kv_cache_tokens: 262144
+warm_up_len: 800
+repeats: 1
