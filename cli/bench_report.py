@@ -76,6 +76,7 @@ def _show(report: Report) -> None:
             "spread",
             "over\nfloor",
             "cache\nread",
+            "peak\ncache",
             "peak\nGiB",
         ]
         rows = (
@@ -88,16 +89,21 @@ def _show(report: Report) -> None:
                 f"{result.spread:.1%}" if len(result.seconds) > 1 else "-",
                 f"{result.floor_ratio:.2f}x",
                 f"{result.kv_read_fraction:.0%}",
+                number(result.peak_row_tokens),
                 number(result.peak_memory_bytes, 1, 2**30),
             ]
             for result in report.results
         )
         out.print(table(["workload", "mode"], figures, rows))
+        out.print("Peak cache is of one row, in tokens.")
     for result in report.results:
         if result.tokens_per_round:
             cost = f" in {result.ms_per_round:.1f} ms" if result.ms_per_round else ""
             gain = f"a round of drafts gave {result.tokens_per_round:.1f} tokens{cost}"
             out.print(printable(f"{result.workload}, {result.mode}: {gain}."))
+        if result.eviction_share:
+            cost = f"scoring and compaction took {result.eviction_share:.1%} of the time"
+            out.print(printable(f"{result.workload}, {result.mode}: {cost}."))
     if any(result.tokens_per_round for result in report.results):
         out.print(
             "A step is then a token kept. Random weights or prompts say nothing of how many are."

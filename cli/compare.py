@@ -27,7 +27,7 @@ def compare(
     ] = None,
     sweep: Annotated[
         list[str] | None,
-        Option(metavar="NAME=A,B", help="An arm for each value of a sparse flag; may be repeated."),
+        Option(metavar="NAME=A,B", help="An arm for each value of a setting; may be repeated."),
     ] = None,
     max_kl: Annotated[
         float | None, Option(metavar="X", help="Save the fastest arm within this KL as a preset.")

@@ -23,17 +23,21 @@ def show(report: Report) -> None:
     out.print(printable(f"{report.model}, {placement}"))
     out.print(
         f"{report.rows:,} rows with prompts of {report.prompt_tokens / report.rows:,.0f} tokens on "
-        f"average, at temperature {dense.settings['temperature']:g}. Intervals are 95%."
+        f"average, at temperature {dense.settings['temperature']:g}. Intervals are 95%. "
+        "Peak cache is of one row, in tokens."
     )
     stored, last = (fp8_flags(arm.settings) for arm in (dense, [*report.modes.values()][-1]))
     if added := [flag for flag in last if flag not in stored]:
         out.print(f"Every arm but dense has {' and '.join(added)}.")
     out.print()
 
-    headings = ["decode\nspeed", "job\nspeed", "cache\nread", "output\ntokens", "same\noutput"]
-    headings += ["differs\nafter"] + ["score", "change"] * bool(report.scored_rows)
+    headings = ["decode\nspeed", "job\nspeed", "cache\nread", "peak\ncache", "output\ntokens"]
+    headings += ["same\noutput", "differs\nafter"] + ["score", "change"] * bool(report.scored_rows)
     rows = ([name, *_generating(arm)][: 1 + len(headings)] for name, arm in arms)
     out.print("Generating freely:", table(["mode"], headings, rows))
+    if tasks := list(dense.task_scores):
+        rows = ([name, *(f"{arm.task_scores[task]:.0%}" for task in tasks)] for name, arm in arms)
+        out.print("Score by task:", table(["mode"], tasks, rows))
     if others := arms[1:]:
         rows = ([name, *_fed(arm)] for name, arm in others)
         headings = ["KL, nats", "interval", "same top token", "interval"]
@@ -70,6 +74,7 @@ def _generating(arm: Outcome) -> list[str]:
         _times(arm.speedup),
         _times(arm.job_speedup),
         f"{arm.kv_read_fraction:.0%}",
+        number(arm.peak_row_tokens),
         number(arm.mean_output_tokens),
         f"{arm.exact_match:.0%}",
         number(arm.first_divergence),
@@ -89,7 +94,14 @@ def _fed(arm: Outcome) -> list[str]:
 
 def _remarks(arm: Outcome, dense: Outcome) -> Iterator[str]:
     """What a reader of the tables could miss."""
-    if not arm.sparse_tokens:
+    if arm.mode == "evict":
+        budget = arm.settings["kv_budget"]
+        if not arm.evictions:
+            yield f"nothing was evicted while generating: no row went past {budget:,} tokens."
+            return
+        if (arm.peak_row_tokens or 0) > budget:
+            yield f"prompts are read whole; after that, a row holds at most {budget:,} tokens."
+    elif not arm.sparse_tokens:
         causes = "the rows are too short for --sparse-from and --min-blocks"
         if arm.mode == "lossless" and not arm.settings["draft_tokens"]:
             causes += ", or drafting would not have paid (--draft-tokens forces it)"

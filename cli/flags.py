@@ -34,6 +34,7 @@ SHARED: dict[str, Any] = {
     "sparse": _flag(bool, "Read a part of the cache at long context.", "--sparse"),
     "dense": _flag(bool, "Run the model as it was trained.", "--dense"),
     "lossless": _flag(bool, "Draft sparsely, and keep what a dense pass accepts.", "--lossless"),
+    "evict": _flag(bool, "Keep each row's cache to --kv-budget, by deleting entries.", "--evict"),
     "preset": _flag(
         list[str], "A preset's name or file; see `gen presets`.", metavar="NAME_OR_FILE"
     ),
@@ -70,6 +71,18 @@ SHARED: dict[str, Any] = {
     "key_bits": _flag(int, "Bits of a key in lowbit's copy: 1, 2 or 4."),
     "scale_tokens": _flag(int, "Tokens that share that copy's scales: a power of two, 16 to 256."),
     "draft_tokens": _flag(int, "Drafts in a round of --lossless, up to 31; 0: as many as pay."),
+    # Eviction
+    "kv_budget": _flag(int, "Entries that a row may hold under --evict.  [default: 2048]"),
+    "evict_every": _flag(int, "Tokens between evictions; 0: 128, or a quarter of a small budget."),
+    "evict_by": _flag(str, "score, or age: keep only the first and the latest tokens."),
+    "evict_window": _flag(int, "Latest tokens, which stay and whose queries judge; up to 64."),
+    "evict_pooling": _flag(str, "Of the logits of a group of heads: max or mean."),
+    "evict_smoothing": _flag(int, "Neighbours that share the most attention among them; odd."),
+    "evict_mix": _flag(float, "Weight of attention in the score; the rest is redundancy's."),
+    "protected_tokens": _flag(int, "First tokens, which are never evicted."),
+    "compress_prompts": _flag(
+        bool, "Keep to the budget while a prompt is read, too.", "--compress-prompts"
+    ),
     # Capacity
     "max_model_len": _flag(int, "Most tokens in a row, prompt included."),
     "max_num_seqs": _flag(int, "Most rows that run at once."),
@@ -102,7 +115,7 @@ def engine_settings(shared: dict[str, Any]) -> dict[str, Any]:
 
 
 def chosen_presets(shared: dict[str, Any]) -> list[str]:
-    modes = [mode for mode in ("dense", "sparse", "lossless") if shared[mode]]
+    modes = [mode for mode in ("dense", "sparse", "lossless", "evict") if shared[mode]]
     return list(dict.fromkeys(modes + (shared["preset"] or [])))
 
 

@@ -54,6 +54,13 @@ def show_summary(stats: Stats, output: Path | None) -> None:
             f"{read}: {stats.draft_rounds:,} rounds of drafts, "
             f"{stats.acceptance:.0%} accepted, {stats.tokens_per_round:.1f} tokens a round."
         )
+    elif stats.evictions:
+        say(
+            f"{read}: {stats.evictions:,} evictions to a budget of {settings['kv_budget']:,}; "
+            f"no row held more than {stats.peak_row_tokens:,} tokens."
+        )
+    elif stats.mode == "evict":
+        say(f"{read}: nothing was evicted, so the results are those of --dense.")
     elif stats.sparse_tokens:
         say(
             f"{read}: {stats.sparse_tokens:,} sparse tokens, "
@@ -63,6 +70,10 @@ def show_summary(stats: Stats, output: Path | None) -> None:
         say(f"{read}: sparsity never engaged, so the results are those of --dense.")
     else:
         say(f"{read}.")
+    if stats.compressed_prompts:
+        say(f"Prompts compressed as they were read: {stats.compressed_prompts:,}.")
+    if stats.offloaded_prompts:
+        say(f"Prompts larger than the cache, held in host memory: {stats.offloaded_prompts:,}.")
     if stats.dense_rows:
         say(
             f"Rows that drafted nothing, for their penalties, logit_bias, min_tokens or "

@@ -68,6 +68,8 @@ def measure(
         spread=(max(seconds) - min(seconds)) / timed_s,
         kv_read_fraction=stats.kv_read_fraction,
         peak_memory_bytes=stats.peak_memory_bytes,
+        peak_row_tokens=stats.peak_row_tokens,
+        eviction_share=stats.eviction_s / seconds[-1] if stats.evictions else None,
         acceptance=stats.acceptance,
         tokens_per_round=stats.tokens_per_round,
     )
@@ -76,7 +78,7 @@ def measure(
     if extras.profile:
         halfway = sum(prompt + steps // 2 for prompt, steps in rows) // len(rows)
         probes = _probes(engine, len(rows), halfway)
-        measurement.profile_ms = profile_step(engine, probes, PROBE_STEPS)
+        measurement.profile_ms = profile_step(engine, probes, _probe_steps(engine))
     if extras.curve:
         longest = max(prompts) if workload.apart else max(map(sum, rows))
         measurement.step_ms_by_context = _curve(engine, len(rows), longest)
@@ -96,7 +98,9 @@ def _time_apart(
     workload: Workload, requests: list[Request], engine: Engine, random_cache: bool
 ) -> tuple[float, list[Run]]:
     steps = max(row.max_tokens or 1 for row in requests)
-    run_apart(engine, requests, min(steps, workload.warm_up_len or PROBE_STEPS), random_cache=True)
+    # Under a budget a prompt may be read in chunks, which a random cache cannot stand for.
+    skips_prefill = random_cache or not engine.budget
+    run_apart(engine, requests, min(steps, workload.warm_up_len or PROBE_STEPS), skips_prefill)
     if not random_cache:
         chunk = min(len(requests[0].prompt_token_ids or ()), PROBE_PROMPT)
         # Twice: the second shares the pages, and is a short pass, as a prompt's tail may be.
@@ -105,13 +109,22 @@ def _time_apart(
     return median(prefill_s for prefill_s, _ in timings), [run for _, run in timings]
 
 
+def _probe_steps(engine: Engine) -> int:
+    """Under a budget, a whole number of the stretches between evictions."""
+    interval = engine.budget.interval if engine.budget else 1
+    return -(-PROBE_STEPS // interval) * interval
+
+
 def _probes(engine: Engine, rows: int, context: int) -> list[Request]:
     """As many of `rows` requests of about this length as can decode together."""
-    limits, pool = engine.stats.settings, engine.pool
-    context = max(1, min(context, limits["max_model_len"] - PROBE_STEPS - 2))
-    fitting = pool.capacity // (pool.pages_for(context + PROBE_STEPS + 2) + 1)
+    limits, pool, steps = engine.stats.settings, engine.pool, _probe_steps(engine)
+    context = max(1, min(context, limits["max_model_len"] - steps - 2))
+    pages = pool.pages_for(context + steps + 2) + 1
+    if engine.budget and context >= engine.budget.kv_budget:
+        context, pages = engine.budget.kv_budget, pool.pages_for(engine.budget.kv_budget)
+    fitting = pool.capacity // pages
     rows = max(1, min(rows, limits["max_num_seqs"], fitting))
-    return random_requests([(context, PROBE_STEPS)] * rows, engine.model.vocabulary)
+    return random_requests([(context, steps)] * rows, engine.model.vocabulary)
 
 
 def _curve(engine: Engine, rows: int, longest: int) -> dict[int, float]:
@@ -121,7 +134,7 @@ def _curve(engine: Engine, rows: int, longest: int) -> dict[int, float]:
     curve = {}
     for context in sorted({max(1, longest >> halvings) for halvings in range(6)}):
         probes = _probes(engine, len(widest), context)
-        run_apart(engine, probes, PROBE_STEPS, random_cache=True)
-        _, run = run_apart(engine, probes, PROBE_STEPS, random_cache=True)
+        run_apart(engine, probes, _probe_steps(engine), random_cache=True)
+        _, run = run_apart(engine, probes, _probe_steps(engine), random_cache=True)
         curve[context] = 1000 * run.seconds / mean(steps for _, steps in run.rows)
     return curve

@@ -16,6 +16,7 @@ from .runs import run_apart
 KINDS = {
     "rectification": ("_attend_tile", "short_pass", "extend"),
     "attention": ("_attend_runs", "decode"),
+    "eviction": ("remember", "total_keys", "weigh_keys", "_read_keys", "blend", "_move", "move_"),
     "selection": ("summarize", "encode", "score", "_weigh_blocks", "_sum_shares", "_top", "top_"),
     "sampling": ("steer", "sample", "verify"),
     "weights": ("_product", "linear", "mix_experts", "gemm", "gemv", "nvjet", "cutlass", "splitK"),
@@ -38,6 +39,9 @@ def profile_step(engine: Engine, requests: list[Request], steps: int) -> dict[st
     run_apart(engine, requests, steps, random_cache=True)
     run_apart(engine, requests, steps, random_cache=True, around_decoding=recorder)
     seconds = attribute(events)
+    if engine.budget:  # its top-k is the one that selects tokens for an indexer
+        seconds["eviction"] += seconds["selection"]
+        seconds["selection"] = 0.0
     return {kind: 1000 * seconds[kind] / steps for kind in (*KINDS, SMALL, GAPS)}
 
 

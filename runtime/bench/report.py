@@ -28,6 +28,8 @@ class Measurement(Struct, kw_only=True):
     spread: float  # their range over their median
     kv_read_fraction: float
     peak_memory_bytes: int
+    peak_row_tokens: int | None = None  # the most cache that one row held
+    eviction_share: float | None = None  # of the last repeat's time, if anything was evicted
     acceptance: float | None = None
     tokens_per_round: float | None = None
     ms_per_round: float | None = None  # with --apart and --draft-tokens

@@ -91,6 +91,12 @@ def run_apart(
     job = engine.start_job(held)
     scheduler = job.scheduler
     if random_cache:
+        longest = max(len(row.prompt_token_ids or ()) for row in requests)
+        if engine.budget and scheduler.first_chunk(longest) < longest:
+            raise SetupError(
+                "--random-cache skips prefill, so it cannot compress a prompt or hold one on the "
+                "host; use --apart"
+            )
         scheduler.policy = _SkippedPrefill(scheduler.policy)
         _fill_cache(engine)
     scheduler.hold_at = 1

@@ -11,7 +11,7 @@ from ..errors import SetupError
 from ..jobs.reading import Reading
 from ..jobs.rows import Request, Result
 from ..jobs.source import read_all
-from ..settings import Options
+from ..settings import Options, check_eviction_flags
 from .workloads import Workload, read_workload
 
 USUAL = {"cuda": "quick-gpu", "cpu": "cpu-gpt2"}
@@ -40,7 +40,10 @@ class Choice:
 
     def modes(self, workload: Workload) -> list[Options]:
         """The workload's sampling counts above a preset's, so that modes do the same work."""
-        return [Options.resolve(name, workload.sampling | self.settings) for name in self.presets]
+        settings = workload.sampling | {"kv_cache_tokens": workload.kv_cache_tokens} | self.settings
+        modes = [Options.resolve(name, settings) for name in self.presets]
+        check_eviction_flags(modes, settings)
+        return modes
 
     def workloads(self, device_type: str) -> dict[str, Workload]:
         if self.model and self.shape:
@@ -82,4 +85,6 @@ class Choice:
     def _changed(self, workload: Workload) -> Workload:
         if self.model or self.shape:
             workload = replace(workload, model=self.model, shape=self.shape)
+        if workload.kv_cache_tokens:
+            workload = workload.updated({"kv_cache_tokens": self.settings.get("kv_cache_tokens")})
         return workload.updated(self.sizes | {"repeats": self.repeats, "apart": self.apart or None})

@@ -25,6 +25,7 @@ class Workload(Settings, frozen=True):
     output_len: Length = 128
     apart: bool = False  # prefill every row, then time `output_len` decode steps
     sampling: dict[str, Any] = {}
+    kv_cache_tokens: Positive | None = None  # holds the cache to this, whatever would fit
     warm_up_len: Positive | None = None  # of outputs in the warm-up run; None: as long as they are
     repeats: Positive = 3
 

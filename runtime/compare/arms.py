@@ -6,27 +6,45 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from ..errors import SetupError, log
-from ..settings import Options, Placement, Preset, Sparsity, fp8_flags, read_preset
+from ..settings import (
+    Eviction,
+    Options,
+    Placement,
+    Preset,
+    Sparsity,
+    check_eviction_flags,
+    fp8_flags,
+    read_preset,
+)
 from .report import Report
 
 MOST_ARMS = 64
+SWEPT = Sparsity.__struct_fields__ + Eviction.__struct_fields__
 QUANTIZED_DENSE = "dense-fp8"
 
 
 def build_arms(presets: list[str], settings: dict[str, Any], sweeps: list[str]) -> list[Options]:
-    """Dense first. Every other preset is an arm for each combination of the swept values.
+    """Dense first. Every other preset is an arm for each combination of its swept values.
 
     The first is never quantised. If the others are, dense is one of them too.
     """
     swept = _parse_sweeps(sweeps, settings)
     is_default = not presets and not swept
     if not presets or (swept and presets == ["dense"]):
-        presets = ["sparse"]
+        presets = ["evict" if swept.keys() & Eviction.__struct_fields__ else "sparse"]
     presets = [preset for preset in presets if preset != "dense"]
-    if len(presets) * prod(map(len, swept.values())) > MOST_ARMS:
+    modes = {preset: Options.resolve(preset, settings) for preset in presets}
+    check_eviction_flags(list(modes.values()), settings | swept)
+    own = {
+        preset: {name: swept[name] for name in swept if name in mode.tuning}
+        for preset, mode in modes.items()
+    }
+    if idle := swept.keys() - {name for names in own.values() for name in names}:
+        raise SetupError(f"none of these modes has a use for {idle.pop().replace('_', '-')}")
+    if sum(prod(map(len, lists.values())) for lists in own.values()) > MOST_ARMS:
         raise SetupError(f"that makes more than {MOST_ARMS} arms; sweep fewer values")
 
     dense = Options.resolve("dense", settings)
@@ -38,8 +56,8 @@ def build_arms(presets: list[str], settings: dict[str, Any], sweeps: list[str]) 
         if ignored := read_preset(preset).sampling.keys() - settings.keys():
             names = ", ".join(sorted(ignored))
             log.warning("all arms sample alike, so %s's %s will not apply", preset, names)
-        for values in product(*swept.values()):
-            changes = dict(zip(swept, values, strict=True))
+        for values in product(*own[preset].values()):
+            changes = dict(zip(own[preset], values, strict=True))
             options = Options.resolve(None if is_default else preset, settings | changes)
             labels = (f"{name.replace('_', '-')}={value}" for name, value in changes.items())
             name = " ".join([options.name, *labels])
@@ -55,8 +73,8 @@ def _parse_sweeps(sweeps: list[str], settings: dict[str, Any]) -> dict[str, list
         flag, _, listed = sweep.partition("=")
         name = flag.strip().removeprefix("--").replace("-", "_")
         values = list(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
-        if name not in Sparsity.__struct_fields__ or not values:
-            known = ", ".join(Sparsity.__struct_fields__).replace("_", "-")
+        if name not in SWEPT or not values:
+            known = ", ".join(SWEPT).replace("_", "-")
             raise SetupError(f"--sweep takes NAME=A,B,... and not {sweep!r}; the names: {known}")
         if name in swept or name in settings:
             raise SetupError(f"{flag} is given twice; list all of its values in one --sweep")
@@ -82,6 +100,11 @@ def save_preset(path: Path, options: Options, report: Report) -> None:
         description=f"Chosen by gen compare for {subject} on {report.device}: "
         f"KL {arm.kl_mean:.2g}, decoding at {arm.speedup or 1:.2f}x the speed of dense.",
         mode=options.mode,
-        sparsity={} if options.mode == "dense" else asdict(options.sparsity),
+        sparsity=_among(options.tuning, Sparsity),
+        eviction=_among(options.tuning, Eviction),
     )
     path.write_bytes(msgspec.yaml.encode(preset))
+
+
+def _among(settings: dict[str, Any], group: type[msgspec.Struct]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name in group.__struct_fields__}

@@ -17,6 +17,7 @@ class Case:
     request: Request  # as token ids, so that no arm's time includes tokenising
     reference: list[int]  # what to feed after the prompt; if empty, the dense output
     answer: Answer | None
+    task: str | None = None  # a built-in one
 
     @property
     def prompt(self) -> list[int]:

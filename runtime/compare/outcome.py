@@ -41,6 +41,7 @@ def judge(
 ) -> Outcome:
     stats, rate, dense_rate = run.stats, run.decode_rate, dense.decode_rate
     marks, dense_marks = run.marks(cases), dense.marks(cases)
+    tasks = [case.task for case in cases if case.answer]
     divergent = [
         _divergent_row(case, expected, result, mean(kl), tokenizer)
         for case, expected, result, kl in zip(
@@ -75,6 +76,13 @@ def judge(
         score=fmean(marks) if marks else None,
         score_change=fmean(marks) - fmean(dense_marks) if marks else None,
         score_change_interval=None if run is dense else paired_interval(dense_marks, marks),
+        task_scores={
+            task: fmean(mark for own, mark in zip(tasks, marks, strict=True) if own == task)
+            for task in dict.fromkeys(tasks)
+            if task
+        },
+        peak_row_tokens=stats.peak_row_tokens,
+        evictions=stats.evictions,
     )
 
 

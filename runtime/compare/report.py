@@ -59,6 +59,10 @@ class Outcome(Struct, kw_only=True):
     score: float | None
     score_change: float | None
     score_change_interval: Interval
+    task_scores: dict[str, float] = {}  # of the built-in tasks
+    # Memory, from the free run
+    peak_row_tokens: int | None = None
+    evictions: int = 0
 
 
 class LeftOut(Struct):

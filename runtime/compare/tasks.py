@@ -99,7 +99,7 @@ def builtin_cases(engine: Engine, limit: int | None, max_tokens: int | None) -> 
             max_tokens=size.output,
             ignore_eos=True,
         )
-        cases.append(Case(request, reference, answer))
+        cases.append(Case(request, reference, answer, build.__name__))
     return cases
 
 

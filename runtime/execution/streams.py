@@ -77,9 +77,10 @@ class Queued:
 
     def timed(self, work: Callable[[], None]) -> Callable[[], float]:
         """Queue `work`. Once a later mark has passed, the function tells its seconds."""
-        began = self._stream.record_event(torch.cuda.Event(enable_timing=True))
+        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._stream.record_event(began)
         work()
-        ended = self._stream.record_event(torch.cuda.Event(enable_timing=True))
+        self._stream.record_event(ended)
         return lambda: began.elapsed_time(ended) / 1000
 
     def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:

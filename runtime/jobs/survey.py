@@ -10,7 +10,7 @@ from ...models.model import Outline
 from ..engine import DEFAULT_LIMITS
 from ..execution.cache import entry_planes, token_bytes
 from ..generating.intake import Intake
-from ..modes import build_selector, settle_mode
+from ..modes import budget_of, build_selector, settle_mode
 from ..settings import Options
 from .rows import Request, Result
 from .source import Source
@@ -41,6 +41,8 @@ def survey(
     seats = capacity.max_num_seqs or DEFAULT_LIMITS[outline.device.type].seats
     found = Survey(seats, token_bytes(planes, outline.dtype, config.layers), rows=len(source))
 
+    budget = budget_of(options, intake.max_len)
+
     def note_bad(result: Result) -> None:
         found.bad_rows += 1
         on_bad_row(result)
@@ -61,7 +63,11 @@ def survey(
             found.prompt_tokens += prompt
             found.longest_prompt = max(found.longest_prompt, prompt)
             found.most_output_tokens += samples * (row.wanted - prompt)
-            yield from [row.wanted] * samples
+            held = row.wanted
+            if budget:
+                whole = 0 if budget.compress_prompts else prompt
+                held = min(held, max(budget.kv_budget, whole))
+            yield from [held] * samples
 
     longest = heapq.nlargest(seats, sample_lengths())
     found.least_cache, found.ample_cache = max(longest, default=0), sum(longest)

@@ -245,7 +245,7 @@ class Scheduler:
             if block < sequence.summarized:
                 # One more, since the block before may share its summary with those rewritten.
                 sequence.summarized = max(block - 1, 0)
-            if sequence.exact // self.pool.page_size > sequence.published:
+            if sequence.exact // self.pool.page_size > sequence.published and not span.evicted:
                 self.pool.publish(sequence)
         elif sequence.summarized < block:
             plan.stale_blocks.append((span.seat, range(sequence.summarized, block)))

@@ -1,25 +1,18 @@
-"""The scheduler against a fake device, where a cache entry is a hash of all it depends on."""
+"""The scheduler against a fake device."""
 
-import copy
 import dataclasses
 import subprocess
 import sys
-from collections import Counter
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsegen.runtime.planning.drafting import Load, StepCosts, best_length
-from sparsegen.runtime.planning.pages import PagePool
-from sparsegen.runtime.planning.plan import PENDING, Draw, Read
+from sparsegen.runtime.planning.plan import Read
 from sparsegen.runtime.planning.policies import Dense, Lossless, Rectified
-from sparsegen.runtime.planning.scheduler import Limits, Scheduler
-from sparsegen.runtime.planning.sequence import Sequence
-from sparsegen.runtime.planning.tally import Tally
+from sparsegen.runtime.planning.scheduler import Limits
 from sparsegen.runtime.settings import Options
-
-PAGE, BLOCK, STOP = 8, 4, 0
-
+from support.fake_device import BLOCK, PAGE, PROMPTS, simulate
 
 THIN = {"block_size": BLOCK, "min_blocks": 0, "local_blocks": 1, "sink_blocks": 0}
 COSTS = StepCosts(
@@ -35,90 +28,6 @@ def lossless(step_tokens=1000, **changes):
     return Lossless(Options.resolve("resa", THIN | changes).sparsity, COSTS, step_tokens)
 
 
-class FakeDevice:
-    def __init__(self, wrong_every):
-        """One sparse step in `wrong_every` gives another token than a dense one would."""
-        self.wrong_every = wrong_every
-        self.table, self.entries, self.summaries, self.last = {}, {}, {}, {}
-
-    def slot(self, seat, position):
-        return self.table[seat, position // PAGE], position % PAGE
-
-    def read(self, seat, positions):
-        return tuple(self.entries[self.slot(seat, position)] for position in positions)
-
-    def block(self, seat, index):
-        return self.read(seat, range(index * BLOCK, (index + 1) * BLOCK))
-
-    def run(self, plan):
-        self.table |= {(seat, index): page for seat, index, page in plan.new_pages}
-        for seat, blocks in plan.stale_blocks:
-            self.summaries |= {self.slot(seat, i * BLOCK): self.block(seat, i) for i in blocks}
-        tokens, sampled = iter(plan.tokens), []
-        for span in plan.spans:
-            if span.read is Read.SPARSE:
-                for index in range(span.start // BLOCK):
-                    summary = self.summaries[self.slot(span.seat, index * BLOCK)]
-                    assert summary == self.block(span.seat, index)
-            for position in range(span.start, span.start + span.length):
-                token = next(tokens)
-                token = self.last[span.seat] if token == PENDING else token
-                before = self.read(span.seat, range(position))
-                entry = hash((token, span.kept_blocks, before))
-                self.entries[self.slot(span.seat, position)] = entry, token
-                if span.samples and span.start + span.length - position <= span.checks + 1:
-                    is_exact = span.read is Read.FULL and all(
-                        earlier == hash((fed, 0, before[:index]))
-                        for index, (earlier, fed) in enumerate(before[-9:], max(position - 9, 0))
-                    )
-                    text = hash((token, *(fed for _, fed in before)))
-                    is_right = is_exact or (span.drafts and entry % self.wrong_every)
-                    sampled.append((text if is_right else entry) % 29)
-            if span.samples:
-                self.last[span.seat] = sampled[-1]
-        return sampled
-
-
-def simulate(policy, rows, pages=500, limits=None, prefix_caching=True, stop=STOP, wrong_every=4):
-    """Plans a step ahead of its results, as the engine does."""
-    pool, device = PagePool(pages, PAGE, prefix_caching), FakeDevice(wrong_every)
-    limits = limits or Limits(64, 1000)
-    scheduler = Scheduler(copy.copy(policy), pool, limits, Tally([None], BLOCK, 1 / BLOCK))
-    sequences = [Sequence(list(prompt), len(prompt) + answer, Draw()) for prompt, answer in rows]
-    for sequence in sequences:
-        scheduler.add(sequence)
-    scheduler.expects_more = False
-    live, in_flight, plans = set(sequences), None, []
-    for _ in range(5000):
-        if not live:
-            assert pool.available == pages
-            return [sequence.tokens for sequence in sequences], scheduler.tally, plans
-        shared = {page for page, n in Counter(p for s in live for p in s.pages).items() if n > 1}
-        step = scheduler.next_step()
-        held = {page for sequence in live for page in sequence.pages}
-        assert len(held) + pool.available == pages
-        assert len(step.plan.tokens) <= limits.step_tokens
-        launched = step, device.run(step.plan)
-        reissued = {page for *_, page in step.plan.new_pages}
-        for span in step.plan.spans:
-            written = {device.slot(span.seat, span.start + i)[0] for i in range(span.length)}
-            assert not written & shared - reissued
-        for sequence, row in scheduler.receive(*in_flight) if in_flight else ():
-            if sequence in live:
-                token = in_flight[1][row]
-                sequence.tokens.append(token)
-                if token == stop or len(sequence.tokens) == sequence.limit:
-                    scheduler.end(sequence)
-                    live.remove(sequence)
-        in_flight = launched
-        plans.append(step.plan)
-    raise AssertionError("some rows never ended")
-
-
-# Few kinds of prompt, so that they share prefixes.
-PROMPTS = st.builds(
-    lambda n, tail: [1] * n + tail, st.integers(1, 30), st.lists(st.integers(1, 2), max_size=9)
-)
 POLICIES = st.just(Dense()) | st.builds(
     rectified, rectify_every=st.sampled_from([0, 1, 5, 8]), sparse_from=st.sampled_from([0, 27])
 )

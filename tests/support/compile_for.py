@@ -13,6 +13,7 @@ from triton.runtime.jit import JITFunction
 
 from sparsegen.kernels import triton_ops as ops
 from sparsegen.kernels.layout import (
+    Ballot,
     Drafts,
     Draws,
     KeyCodes,
@@ -141,11 +142,34 @@ def call_deepseek():
     ops.mix_experts(torch.zeros(tokens, 256, dtype=half), *stacks, routes, "silu")
 
 
+def call_eviction():
+    half = torch.bfloat16
+    for *shape, window, is_fp8 in [
+        (16, 8, 128, 128, half, 32, False),
+        (28, 4, 128, 128, half, 64, True),
+        (128, 1, 576, 512, half, 64, False),
+        (4, 4, 13, 13, torch.float32, 5, False),
+    ]:
+        q, kv, queries, _, scale = attention_arguments(*shape)
+        if is_fp8:
+            scales = kv.k[..., :1].float()
+            kv = PagedKV(kv.k.byte(), kv.k.byte(), kv.table, scales, scales)
+        latest = q.new_zeros(4, window, *q.shape[1:])
+        ballot = Ballot.blank(latest, torch.zeros(4), shape[1], range(4, 200), is_fp8)
+        ops.total_keys(ballot, kv, 0)
+        ops.weigh_keys(ballot, kv, 0)
+        ops.move_entries(kv.k, ints(4, shape[1], 100), 0, kv.k, kv.table)
+        ops.remember_queries(q, ints(32), q)
+        ops.attend_in_part(q, kv, queries, scale, causal=is_fp8)
+    ops.blend_scores(ballot, torch.zeros(4, 4, 256), 0.1, 7)
+
+
 if __name__ == "__main__":
     card = CARDS[int(sys.argv[1])]
     binaries = pretend(card)
     call_plain()
     call_fp8()
     call_deepseek()
+    call_eviction()
     for binary in binaries:
         print(binary.name, binary.metadata.shared, card.shared_bytes)

@@ -15,7 +15,8 @@ from ..launch import LOG2_E, await_inputs, card_of, dot, launch, power_of_two
 
 EPS = tl.constexpr(NORM_EPS)
 TILE_BYTES = 16 << 10  # of keys
-UNROLLED_HEADS = 8  # with an inner loop, the keys' loads would not be pipelined
+# A group's queries stay in shared memory if they take no more. Else each tile loads them again.
+HELD_BYTES = 64 << 10
 BLENDED_ENTRIES = 1024
 
 
@@ -51,15 +52,17 @@ def blend_scores(ballot: Ballot, scores: Tensor, mix: float, smoothing: int) -> 
 def _pass_over(ballot: Ballot, kv: PagedKV, first: int, weighs: bool) -> None:
     q, held, candidates = ballot.q, ballot.held_by(kv, first), ballot.candidates
     geo = Geometry.of(q[0], kv)
+    row_bytes, queries = (geo.main + geo.rest) * q.element_size(), max(16, power_of_two(q.shape[1]))
     keys = max(16, min(64, TILE_BYTES // (geo.main * q.element_size())))
+    is_held = geo.group * queries * row_bytes <= HELD_BYTES
     launch(
         _read_keys, (len(q), geo.kv_heads), card_of(q.device),
         q, ballot.scales, kv.k, kv.k_scales, kv.table, kv.table.stride(0),
         ballot.peaks, ballot.masses, ballot.directions,
         ballot.attention if weighs else None, ballot.likeness if weighs else None,
         held.start - first, held.stop - first, first - candidates.start, len(candidates),
-        WINDOW=q.shape[1], QUERIES=max(16, power_of_two(q.shape[1])), KEYS=keys,
-        MEAN=ballot.pools_mean, UNROLL=geo.group if geo.group <= UNROLLED_HEADS else 1, geo=geo,
+        WINDOW=q.shape[1], QUERIES=queries, KEYS=keys,
+        MEAN=ballot.pools_mean, UNROLL=geo.group if is_held else 1, geo=geo,
         num_stages=2 if geo.main <= 128 else 1,
     )  # fmt: skip
 
