@@ -75,7 +75,7 @@ SHARED: dict[str, Any] = {
     "kv_budget": _flag(int, "Entries that a row may hold under --evict.  [default: 2048]"),
     "evict_every": _flag(int, "Tokens between evictions; 0: 128, or a quarter of a small budget."),
     "evict_by": _flag(str, "score, or age: keep only the first and the latest tokens."),
-    "evict_window": _flag(int, "Latest tokens, which stay and whose queries judge; up to 64."),
+    "evict_window": _flag(int, "Latest tokens, which stay and whose queries judge; 0: 32."),
     "evict_pooling": _flag(str, "Of the logits of a group of heads: max or mean."),
     "evict_smoothing": _flag(int, "Neighbours that share the most attention among them; odd."),
     "evict_mix": _flag(float, "Weight of attention in the score; the rest is redundancy's."),

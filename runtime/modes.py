@@ -61,11 +61,11 @@ def _check_eviction(eviction: Eviction, config: DecoderConfig, max_len: int) -> 
             "only, and an entry that survives eviction no longer tells how old it is; "
             f"use --sparse, or keep rows within that window with --max-model-len {window}"
         )
-    if eviction.survivors <= eviction.protected_tokens + eviction.evict_window:
+    if eviction.survivors <= eviction.protected_tokens + eviction.window:
         raise SetupError(
             f"a --kv-budget of {eviction.kv_budget:,} leaves nothing to choose beside "
             f"--protected-tokens {eviction.protected_tokens:,}, --evict-window "
-            f"{eviction.evict_window} and --evict-every {eviction.interval:,}; "
+            f"{eviction.window} and --evict-every {eviction.interval:,}; "
             "raise it, or lower those"
         )
 

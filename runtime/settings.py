@@ -19,7 +19,8 @@ Bias = Annotated[float, Meta(ge=-1e9, le=1e9)]
 MOST_RIVALS = 20  # the likeliest tokens that are reported beside a logprob
 Rivals = Annotated[int, Meta(ge=0, le=MOST_RIVALS)]
 Mode = Literal["dense", "sparse", "lossless", "evict"]
-USUAL_INTERVAL = 128  # tokens between evictions, as in R-KV
+# In tokens. Each is cut to a quarter of a budget that is smaller than four of it.
+USUAL_INTERVAL, USUAL_WINDOW = 128, 32
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -82,9 +83,9 @@ class Sparsity(Settings, frozen=True):
 
 class Eviction(Settings, frozen=True):
     kv_budget: Positive  # entries that a row may hold in each head and layer
-    evict_every: Count  # 0: USUAL_INTERVAL, or a quarter of a smaller budget
+    evict_every: Count  # 0: the usual
     evict_by: Literal["score", "age"]
-    evict_window: Annotated[int, Meta(ge=1, le=64)]  # the latest tokens: they judge, and stay
+    evict_window: Annotated[int, Meta(ge=0, le=64)]  # the latest tokens judge, and stay; 0: usual
     evict_pooling: Literal["max", "mean"]
     evict_smoothing: Annotated[int, Meta(ge=1, le=255)]
     evict_mix: Annotated[float, Meta(ge=0, le=1)]  # importance's share; the rest is redundancy's
@@ -100,12 +101,16 @@ class Eviction(Settings, frozen=True):
         return self.evict_every or max(1, min(USUAL_INTERVAL, self.kv_budget // 4))
 
     @property
+    def window(self) -> int:
+        return self.evict_window or max(1, min(USUAL_WINDOW, self.kv_budget // 4))
+
+    @property
     def survivors(self) -> int:
         """Of an eviction, protected ones included."""
         return self.kv_budget - self.interval
 
     def candidates(self, entries: int) -> range:
-        return range(self.protected_tokens, entries - self.evict_window)
+        return range(self.protected_tokens, entries - self.window)
 
 
 class Capacity(Settings, frozen=True):

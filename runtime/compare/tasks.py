@@ -31,7 +31,7 @@ VAULTS = ["amber", "birch", "coral", "dune", "ember", "frost"]
 CUE_TOKENS = 8
 
 
-class _Tasks:
+class Tasks:
     def __init__(self, tokenizer: Tokenizer, size: Size, seed: int) -> None:
         self._tokenizer, self._size = tokenizer, size
         self._draws = random.Random(seed)
@@ -86,7 +86,7 @@ def builtin_cases(engine: Engine, limit: int | None, max_tokens: int | None) -> 
     """End-of-sequence is ignored, so that every arm does the same work."""
     assert engine.model.tokenizer, "a checkpoint comes with a tokenizer"
     size = _fitting_size(engine.model.decoder, min(engine.max_len, engine.pool.tokens), max_tokens)
-    tasks = _Tasks(engine.model.tokenizer, size, engine.stats.settings["seed"])
+    tasks = Tasks(engine.model.tokenizer, size, engine.stats.settings["seed"])
     kinds = (tasks.retrieval, tasks.copying, tasks.continuation)
     cases = []
     for index in range(size.rows if limit is None else min(size.rows, limit)):

@@ -25,7 +25,7 @@ MOST_SCORES = 1 << 23  # at a time; each takes 20 bytes
 def evictor_bytes(decoder: Decoder, eviction: Eviction, limits: Limits) -> int:
     """The latest queries, the scores, and the parts of attention to a prompt on the host."""
     config, element_bytes = decoder.config, decoder.dtype.itemsize
-    queries = config.layers * (limits.seats + 1) * eviction.evict_window * config.heads
+    queries = config.layers * (limits.seats + 1) * eviction.window * config.heads
     total = queries * config.query_dim * element_bytes + 20 * MOST_SCORES
     if not eviction.compress_prompts:
         total += 3 * limits.step_tokens * config.heads * config.value_dim * torch.float32.itemsize
@@ -39,7 +39,7 @@ class Evictor:
         config = decoder.config
         self._decoder, self._cache, self._eviction = decoder, cache, eviction
         self.host = HostCache(cache, decoder.kernels)
-        self.window = eviction.evict_window
+        self.window = eviction.window
         # A seat's query at position p has the place seat * window + p % window.
         self.ring = decoder.embedding.new_zeros(
             config.layers, (seats + 1) * self.window, config.heads, config.query_dim

@@ -41,7 +41,7 @@ class BudgetScheduler(Scheduler):
         sequence.is_offloading = chunk < sequence.prompt and not is_compressed
         reusable = sequence.known - 1
         if sequence.limit - 1 > chunk:  # it will need the queries that a shared page would spare
-            reusable = min(reusable, chunk - self._eviction.evict_window)
+            reusable = min(reusable, chunk - self._eviction.window)
         return min(sequence.known, chunk), 0 if sequence.is_offloading else reusable
 
     def _can_admit(self, sequence: Sequence, pages: int) -> bool:

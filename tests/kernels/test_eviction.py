@@ -19,7 +19,7 @@ class Rows:
 
     def __init__(self, target, eviction, length, *shape, count=2, **options):
         self.kernels, self.eviction, self.length = target.kernels, eviction, length
-        window = eviction.evict_window
+        window = eviction.window
         case = make_case(target, [length] * count, [window] * count, *shape, **options)
         self.keys, self.values = case.keys, case.values
         self.q = case.q.unflatten(0, (count, window))
@@ -100,7 +100,7 @@ def test_half_precision_keys_are_scored_in_float32(target):
     rows = Rows(target, eviction, length, *shape, count=1, dtype=target.half, edit=zero_a_key)
     scores = rows.scores()
     assert_scores(scores, rows.expected(), 1e-3)
-    assert len(scores[0, 0].unique()) > 0.9 * length
+    assert len(scores[0, 0].unique()) > length / 2  # bfloat16 would leave a few dozen
 
 
 @on_both_backends

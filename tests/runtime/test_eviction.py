@@ -40,7 +40,7 @@ def masked_oracle_logits(folder, prompt, output, eviction):
         for pause in range(first, length, eviction.interval):
             held = visible[:, pause - 1].nonzero()[:, 1].view(k.shape[1], -1)
             keys = k[0].take_along_dim(held[..., None], 1).transpose(0, 1)
-            latest = q[0, :, pause - eviction.evict_window : pause].transpose(0, 1)
+            latest = q[0, :, pause - eviction.window : pause].transpose(0, 1)
             kept = held.gather(1, reference_survivors(latest, keys, scaling, eviction))
             stays = torch.zeros(k.shape[1], pause, dtype=torch.bool).scatter(1, kept, True)
             visible[:, pause:, :pause] = stays[:, None]

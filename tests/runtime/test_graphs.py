@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from sparsegen.runtime.execution import packing
 from sparsegen.runtime.execution.packing import Shape
 from support.engines import LOSSLESS, THIN, load, prompts, token_ids
+from support.eviction import EVICT
 from support.targets import GPU, on_both_backends, on_devices
 
 EVERY_PATH = [
@@ -15,6 +16,7 @@ EVERY_PATH = [
     ("llama", LOSSLESS),
     ("deepseek-v3", THIN | {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     ("glm-dsa", {}),
+    ("llama", EVICT),
 ]
 
 
@@ -92,7 +94,8 @@ def test_a_step_never_waits_for_the_device(tiny, enforce_eager, name, mode):
     engine.runner.launch = strict_launch
     token_ids(engine, prompts(5), max_tokens=5, repetition_penalty=2, logprobs=2, prompt_logprobs=2)
     token_ids(engine, prompts(5, 90), max_tokens=30)
-    assert engine.stats.rectifications + engine.stats.draft_rounds > 0 or not mode
+    stats = engine.stats
+    assert stats.rectifications + stats.draft_rounds + stats.evictions > 0 or not mode
 
 
 @pytest.mark.gpu

@@ -43,7 +43,7 @@ class FakeDevice:
         for seat, count, from_host, pages, new_pages in plan.compactions:
             assert all(touched[page] == 1 for page in new_pages)  # they run at once
             held = self.host[:count] if from_host else self.in_pages(pages, count)
-            latest = tuple(self.queries[seat][-self.eviction.evict_window :])
+            latest = tuple(self.queries[seat][-self.eviction.window :])
             ranked = sorted(range(count), key=lambda i: hash((held[i], latest)))
             for place, index in enumerate(sorted(ranked[: self.eviction.survivors])):
                 self.entries[new_pages[place // PAGE], place % PAGE] = held[index]
