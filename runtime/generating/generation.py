@@ -104,7 +104,8 @@ class Generation:
         return RowError(
             "cache_too_small",
             f"the row needs {tokens:,} tokens, but the cache holds {self._cache_tokens:,}; "
-            "raise --kv-cache-tokens or --gpu-memory-utilization, or use --evict",
+            "raise --kv-cache-tokens or --gpu-memory-utilization, or use --evict with a smaller "
+            "--kv-budget",
         )
 
 

@@ -92,3 +92,20 @@ def test_kernels_alone(bench, monkeypatch):
 def test_mistakes(bench, shape, arguments, words):
     done, report = bench("--shape", shape, *arguments)
     assert (done.exit_code, words in done.stderr, report) == (2, True, None)
+
+
+def test_eviction_shows_its_cache_and_its_cost(bench, shape):
+    sizes = ["--shape", shape, "--input-len", 100, "--output-len", 60, "--num-prompts", 3]
+    budget = ["--evict", "--kv-budget", 64, "--repeats", 1]
+    done, report = bench(*sizes, *budget, "--dense", "--compress-prompts", "--profile")
+    dense, evict = report["results"]
+    assert (dense["peak_row_tokens"], evict["peak_row_tokens"]) == (159, 64)
+    assert (dense["eviction_share"], dense["profile_ms"]["eviction"]) == (None, 0)
+    assert 0 < evict["eviction_share"] < 1
+    assert evict["profile_ms"]["eviction"] > 0 == evict["profile_ms"]["selection"]
+    assert "scoring and compaction took" in done.stdout
+
+    assert bench(*sizes, *budget, "--random-cache")[0].exit_code == 0
+    assert bench(*sizes, *budget, "--apart", "--compress-prompts")[0].exit_code == 0
+    done, _ = bench(*sizes, *budget, "--random-cache", "--compress-prompts")
+    assert (done.exit_code, "skips prefill" in done.stderr) == (2, True)

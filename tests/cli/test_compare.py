@@ -182,3 +182,35 @@ def test_the_built_in_tasks_are_seeded_and_can_be_solved(long_model):
 def test_mistakes(compare, rows, arguments, words):
     done, report = compare(rows, *arguments)
     assert (done.exit_code, words in done.stderr, report) == (2, True, None)
+
+
+def test_budgets_are_swept_beside_other_modes(compare, tmp_path):
+    sweeps = ["--sweep", "kv-budget=40,400", "--sweep", "evict-by=score,age"]
+    done, report = compare(ROWS, "--sparse", "--evict", *sweeps, "--compress-prompts")
+    modes = report["modes"]
+    names = [f"evict kv-budget={n} evict-by={by}" for n in (40, 400) for by in ("score", "age")]
+    assert (done.exit_code, list(modes)) == (0, ["dense", "sparse", *names])
+    assert [arm["peak_row_tokens"] for arm in modes.values()] == [169, 169, 40, 40, 169, 169]
+    by_score, by_age, roomy, _ = (modes[name] for name in names)
+    assert by_age["kl_mean"] != by_score["kl_mean"] > 0.01 > 1e-8 > roomy["kl_mean"]
+    assert done.stdout.count("nothing was evicted") == 2
+
+
+def test_an_evicting_arm_is_saved_as_a_preset(compare, results, monkeypatch):
+    monkeypatch.setattr(FreeRun, "decode_rate", property(lambda run: 1 + run.stats.evictions))
+    done, report = compare(ROWS, "--sweep", "kv-budget=40,400", "--max-kl", 100)
+    assert (done.exit_code, report["chosen"]) == (0, "evict kv-budget=40")
+    assert results("--preset", "tuned.yaml") == results("--evict", "--kv-budget", 40)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--kv-budget", 40], "add --evict"),
+        (["--sparse", "--sweep", "kv-budget=40,50"], "add --evict"),
+        (["--evict", "--sweep", "sparse-ratio=0.1,0.2"], "has a use for sparse-ratio"),
+    ],
+)
+def test_a_setting_that_no_arm_uses_is_refused(compare, arguments, cause):
+    done, _ = compare(ROWS, *arguments)
+    assert (done.exit_code, cause in " ".join(done.stderr.split())) == (2, True)

@@ -19,9 +19,9 @@ SPARSE = [word for name, value in THIN.items() for word in (f"--{name.replace('_
 
 
 class Job:
-    """A sampled sparse job, and what an unbroken run of it writes."""
+    """A sampled job, sparse unless a mode is given, and what an unbroken run of it writes."""
 
-    def __init__(self, folder, model, rows):
+    def __init__(self, folder, model, rows, mode=SPARSE):
         draws = random.Random(0)
         lines = [
             {"prompt_token_ids": prompt, "max_tokens": draws.randint(2, 14)}
@@ -31,7 +31,7 @@ class Job:
         self.source, self.log = write_rows(folder / "in.jsonl", *lines), folder / "log"
         self.output, self.stats = folder / "in.out.jsonl", folder / "in.out.stats.json"
         self.partial = folder / "in.out.jsonl.partial"
-        self.arguments = [self.source, "-m", model, "--device", "cpu", *SPARSE]
+        self.arguments = [self.source, "-m", model, "--device", "cpu", *mode]
         self.arguments += ["--temperature", 0.9, "--max-num-seqs", 3]
         assert self.run().exit_code == 0
         self.expected, self.expected_stats = self.output.read_bytes(), self.read_stats()
@@ -96,6 +96,15 @@ def test_a_kill_while_the_results_are_put_in_order(job, of, at_call):
     assert job.crash(of=of, at_call=at_call) == -SIGKILL
     assert (len(job.records()), job.output.exists()) == (6, False)
     job.assert_goes_on()
+
+
+def test_an_evicting_job_goes_on_in_a_cache_of_another_size(tiny, tmp_path):
+    job = Job(tmp_path, tiny("llama"), rows=6, mode=["--evict", "--kv-budget", 32])
+    assert job.expected_stats["evictions"] > 0
+    assert job.crash(of="save", at_call=4) == -SIGKILL
+    assert "kv_budget (was 32, now 40)" in job.run("--kv-budget", 40).stderr
+    job.assert_goes_on("--kv-cache-tokens", 32)
+    assert job.read_stats()["offloaded_prompts"] > 0
 
 
 def test_a_finished_job_does_nothing(job):

@@ -89,7 +89,7 @@ def test_standard_streams_give_the_file_in_input_order(run, source):
 
 def test_a_printed_preset_can_be_changed_and_run(run, source, tmp_path):
     listed = [line.split()[0] for line in gen("presets").stdout.splitlines()]
-    assert listed == ["dense", "lossless", "resa", "sparse"]
+    assert listed == ["dense", "evict", "lossless", "resa", "sparse"]
     preset = tmp_path / "mine.yaml"
     preset.write_text(gen("presets", "resa").stdout.replace("0.6", "1e-1"), encoding="utf-8-sig")
     assert run(source, "--preset", preset).exit_code == 0
@@ -190,3 +190,19 @@ def test_help_imports_no_torch():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("--sparse-ratio")) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        ([], "no row held more than 100 tokens"),
+        (["--compress-prompts"], "Prompts compressed as they were read: 1."),
+        (["--kv-cache-tokens", 64], "held in host memory: 1."),
+        (["--kv-budget", 400], "nothing was evicted"),
+        (["--compress-prompts", "--dry-run"], "Cache needed: 40 tokens"),
+    ],
+)
+def test_the_summary_says_what_was_evicted(run, tmp_path, more, said):
+    source = write_rows(tmp_path / "in.jsonl", {"prompt": "x" * 100}, {"prompt": "y"})
+    done = run(source, "--evict", "--kv-budget", 40, "--max-tokens", 20, "--device", "cpu", *more)
+    assert (done.exit_code, said in " ".join(done.stderr.split())) == (0, True)
