@@ -33,7 +33,7 @@ def save_random_checkpoint(config: dict[str, Any], folder: Path) -> None:
     """Its tokenizer has a made-up word for each id."""
     draw, tensors = random_tensors(choose_device("auto")), {}
 
-    def keep(name: str, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def keep(name: str, size: tuple[int, ...], dtype: torch.dtype, *_: object) -> torch.Tensor:
         return tensors.setdefault(name, draw(name, size, dtype))
 
     Decoder(Loader(*parse_config(config), keep, Kernels("torch"), torch.bfloat16))

@@ -30,6 +30,7 @@ SHARED: dict[str, Any] = {
     "backend": _flag(str, "auto (Triton on a GPU, else torch), triton or torch."),
     "quantization": _flag(str, "fp8: convert the layers' weights at load.", metavar="fp8"),
     "kv_cache_dtype": _flag(str, "auto (the model's) or fp8."),
+    "tensor_parallel_size": _flag(int, "Split the model over this many devices.", metavar="N"),
     # Mode
     "sparse": _flag(bool, "Read a part of the cache at long context.", "--sparse"),
     "dense": _flag(bool, "Run the model as it was trained.", "--dense"),

@@ -1,6 +1,6 @@
 """The options of the decoder, in this project's own terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..kernels.layout import Activation, Routing
 from .batch import Plane
@@ -65,6 +65,10 @@ class DecoderConfig:
     indexer: Indexer | None = None
     experts: Experts | None = None
     fp8_block: tuple[int, int] | None = None  # outputs and inputs that share a stored scale
+
+    def of_one_rank(self, ranks: int) -> "DecoderConfig":
+        """With the heads that each of so many ranks computes and caches."""
+        return replace(self, heads=self.heads // ranks, kv_heads=max(1, self.kv_heads // ranks))
 
     @property
     def layers(self) -> int:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..kernels.layout import Linear
 from .batch import Batch
 from .layers.grouped import GroupedAttention
 from .layers.latent import Forms, LatentAttention
 from .layers.mlp import Mixture, Mlp
+from .layers.vocabulary import Vocabulary
 from .loader import Loader
 
 
@@ -27,9 +27,11 @@ class Layer:
 class Decoder:
     def __init__(self, load: Loader) -> None:
         config, names = load.config, load.names
-        self.config, self.kernels = config, load.kernels
-        table = config.vocabulary, config.hidden
-        self.embedding = load.plain(names.root + names.embedding, *table)
+        self.kernels, self.ranks = load.kernels, load.ranks
+        self.config = config.of_one_rank(self.ranks.size)
+        self._head_copies = max(1, self.ranks.size // config.kv_heads)
+        self._vocabulary = Vocabulary(load)
+        self.embedding, self.head = self._vocabulary.embedding, self._vocabulary.head
         self.device: torch.device = self.embedding.device
         self.dtype: torch.dtype = self.embedding.dtype
         self._angles = self._positions = None
@@ -41,8 +43,6 @@ class Decoder:
             )
         self._layers = [Layer(load, index) for index in range(config.layers)]
         self._final_norm = load.norm(names.root + names.final_norm, config.hidden)
-        head = self.embedding if config.tied_head else load.plain(names.head, *table)
-        self.head = self.kernels.prepare_linear(Linear(head))
         # The layers' matrices: those that every token goes through, and the stacks of experts.
         self.products = [p for x in self._layers for p in x.attention.products + x.mlp.products]
         self.stacks = [stack for layer in self._layers for stack in layer.mlp.stacks]
@@ -50,7 +50,7 @@ class Decoder:
     def forward(self, batch: Batch) -> Tensor | None:
         """Extend the cache; return final states [R, hidden], or None if no row needs logits."""
         kernels = self.kernels
-        residual = self.embedding.index_select(0, batch.tokens)
+        residual = self._vocabulary.embed(batch.tokens)
         if self._positions is not None:
             residual += self._positions.index_select(0, batch.positions)
         angles = None if self._angles is None else self._angles.index_select(0, batch.positions)
@@ -72,21 +72,29 @@ class Decoder:
 
     def logits(self, states: Tensor) -> Tensor:
         """[R, vocabulary]"""
-        return self.kernels.linear(states, self.head)
+        return self._vocabulary.logits(states)
+
+    def whole_groups(self, q: Tensor) -> Tensor:
+        """Queries [..., Hq, D] with those of the ranks that cache the same KV head.
+
+        A group chooses its blocks and its survivors together, however the ranks divide it.
+        """
+        return self.ranks.joined(q, -2, self._head_copies)
 
     def against_keys(self, q: Tensor, layers: range) -> Tensor:
         """Rotated queries [layers, T, Hq, D], in the form that multiplies cached keys."""
         attentions = [self._layers[layer].attention for layer in layers]
         forms = [each.forms for each in attentions if isinstance(each, LatentAttention)]
-        return torch.stack(list(map(Forms.absorb, forms, q))) if forms else q
+        return self.whole_groups(torch.stack(list(map(Forms.absorb, forms, q))) if forms else q)
 
     def _after_attention(self, layer: Layer, residual: Tensor, attended: Tensor) -> Tensor:
         """Add attention's output to the residual; return the MLP's, in parts [S, T, hidden]."""
         kernels = self.kernels
         projected = kernels.linear_in_parts(attended, layer.attention.out)
+        projected = self.ranks.summed(projected, self.dtype)
         if self.config.parallel_residual:
             normed = kernels.add_norm(residual, None, layer.mlp_norm)
             residual += projected.sum(0)
         else:
             normed = kernels.add_norm(residual, projected, layer.mlp_norm)
-        return layer.mlp.forward(normed)
+        return self.ranks.summed(layer.mlp.forward(normed), self.dtype)

@@ -1,5 +1,6 @@
 """From a checkpoint's tensors to norms and products, in FP8 where it is stored or asked for."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,17 +12,19 @@ from ..kernels.layout import Linear, Norm
 from .config import DecoderConfig
 from .errors import CheckpointError
 from .families import Names
+from .ranks import ALONE, Ranks
 from .tensors import SCALE_SUFFIX, Source
 
 
 @dataclass(frozen=True)
 class Loader:
-    config: DecoderConfig
+    config: DecoderConfig  # of the whole model
     names: Names
     source: Source
     kernels: Kernels
     dtype: torch.dtype
     quantizes: bool = False  # a checkpoint that is FP8 already is left as it was stored
+    ranks: Ranks = ALONE
 
     def norm(
         self, module: str, width: int, eps: float | None = None, centred: bool = False
@@ -32,22 +35,46 @@ class Loader:
         return Norm(weight, bias, self.config.norm_eps if eps is None else eps)
 
     def plain(
-        self, module: str, outputs: int, inputs: int, dtype: torch.dtype | None = None
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype | None = None,
+        rows: range | None = None,
     ) -> Tensor:
-        """A matrix that is never kept in FP8."""
+        """A matrix, or these rows of it, that is never kept in FP8."""
         dtype = dtype or self.dtype
-        return fp8.widened(self._stored(module, outputs, inputs, dtype), dtype).weight
+        return fp8.widened(self._stored(module, outputs, inputs, dtype, rows), dtype).weight
 
-    def linear(self, module: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
-        """A layer's product, to be `fused`."""
+    def linear(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        biased: bool = False,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Linear:
+        """A layer's product, to be `fused`: all of it, or this rank's outputs or inputs."""
         if self.names.transposed:
-            layer = Linear(self.plain(module, inputs, outputs).T)
+            stored = self._stored(module, inputs, outputs, self.dtype, columns, rows)
+            layer = Linear(fp8.widened(stored, self.dtype).weight.T)
         else:
-            layer = self._stored(module, outputs, inputs, self.dtype)
+            layer = self._stored(module, outputs, inputs, self.dtype, rows, columns)
         if self.quantizes and not self.config.fp8_block:
-            layer = fp8.quantize_linear(layer)
-        bias = self.source(f"{module}.bias", (outputs,), self.dtype) if biased else None
+            # The scales are those of the whole rows, so the ranks hold the model that one would.
+            peaks = layer.weight.abs().amax(-1, keepdim=True).float()
+            layer = fp8.quantize_linear(layer, peaks if columns is None else self.ranks.most(peaks))
+        bias = None
+        if biased:
+            bias = self.source(f"{module}.bias", (outputs,), self.dtype, (_cut(rows),))
+            if columns is not None and self.ranks.rank:
+                bias.zero_()  # the ranks' outputs are summed
         return Linear(layer.weight, bias, layer.scales, layer.group)
+
+    def channels(self, width: int) -> range:
+        """This rank's share of an MLP. It ends where FP8 blocks and the kernels' tiles do."""
+        return self.ranks.share(width, self.config.fp8_block[1] if self.config.fp8_block else 64)
 
     def fused(self, *layers: Linear, order: Tensor | None = None, experts: int = 0) -> Linear:
         """Layers with one input as one product, ready for the kernels.
@@ -74,17 +101,34 @@ class Loader:
             return layer.weight.new_zeros(len(layer.weight), dtype=self.dtype)
         return layer.bias
 
-    def _stored(self, module: str, outputs: int, inputs: int, dtype: torch.dtype) -> Linear:
-        weight = self.source(f"{module}.weight", (outputs, inputs), dtype)
+    def _stored(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype,
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> Linear:
+        part = _cut(rows), _cut(columns)
+        weight = self.source(f"{module}.weight", (outputs, inputs), dtype, part)
         if weight.dtype != torch.float8_e4m3fn:
             return Linear(weight)
         if not self.config.fp8_block:
             raise CheckpointError(
                 f"tensor {module}.weight is FP8, but config.json has no quantization_config"
             )
-        rows, group = self.config.fp8_block
-        blocks = -(-outputs // rows), -(-inputs // group)
+        height, width = self.config.fp8_block
+        blocks = -(-outputs // height), -(-inputs // width)
         # A scale for each output, so that matrices can be joined and reordered off block edges.
         scales = self.source(module + SCALE_SUFFIX, blocks, torch.float32)
-        scales = scales.repeat_interleave(rows, 0)[:outputs]
+        scales = scales.repeat_interleave(height, 0)[:outputs][part[0]]
+        # Inputs that begin within a block get narrower groups, whose edges include the blocks'.
+        columns = columns or range(inputs)
+        group = math.gcd(width, columns.start)
+        scales = scales[:, [first // width for first in columns[::group]]]
         return Linear(weight.view(torch.uint8), None, scales, group)
+
+
+def _cut(own: range | None) -> slice:
+    return slice(None) if own is None else slice(own.start, own.stop)

@@ -11,6 +11,7 @@ from .config import DecoderConfig
 from .decoder import Decoder
 from .families import Names, parse_config
 from .loader import Loader
+from .ranks import ALONE, Ranks
 from .tensors import random_tensors, stored_tensors
 from .tokenizer import Tokenizer
 
@@ -28,12 +29,8 @@ class Outline:
     tokenizer: Tokenizer | None
     end_tokens: frozenset[int]
     generation_config: dict[str, Any]
-
-    @property
-    def vocabulary(self) -> int:
-        """Ids that may be sampled: embeddings are often padded past the tokenizer's last."""
-        rows = self.config.vocabulary
-        return min(rows, self.tokenizer.size) if self.tokenizer else rows
+    # Ids that may be sampled: embeddings are often padded past the tokenizer's last.
+    vocabulary: int
 
     @staticmethod
     def read(checkpoint: Checkpoint, device: torch.device, dtype: str) -> "Outline":
@@ -44,13 +41,16 @@ class Outline:
         ends = _token_set(
             stored.get("eos_token_id"), generation_config.get("eos_token_id"), tokenizer.end_token
         )
-        return Outline(checkpoint.name, checkpoint, *layout, tokenizer, ends, generation_config)
+        ids = min(layout[0].vocabulary, tokenizer.size)
+        return Outline(
+            checkpoint.name, checkpoint, *layout, tokenizer, ends, generation_config, ids
+        )
 
     @staticmethod
     def of_shape(name: str, stored: dict[str, Any], device: torch.device, dtype: str) -> "Outline":
         """`stored` stands for a config.json."""
         layout = *parse_config(stored), device, _choose_dtype(dtype, stored, device)
-        return Outline(name, None, *layout, None, frozenset(), {})
+        return Outline(name, None, *layout, None, frozenset(), {}, layout[0].vocabulary)
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,18 @@ class Model(Outline):
     decoder: Decoder
 
     @classmethod
-    def load(cls, outline: Outline, kernels: Kernels, quantizes: bool = False) -> Self:
+    def load(
+        cls, outline: Outline, kernels: Kernels, quantizes: bool = False, ranks: Ranks = ALONE
+    ) -> Self:
+        """Of several ranks, this one's share. Its config then counts only its own heads."""
         config, names, device = outline.config, outline.names, outline.device
         if outline.checkpoint:
             source = stored_tensors(outline.checkpoint.weight_files(), names, device)
         else:
             source = random_tensors(device)
-        loader = Loader(config, names, source, kernels, outline.dtype, quantizes)
-        return cls(**vars(outline), decoder=Decoder(loader))
+        loader = Loader(config, names, source, kernels, outline.dtype, quantizes, ranks)
+        decoder = Decoder(loader)
+        return cls(**vars(outline) | {"config": decoder.config}, decoder=decoder)
 
 
 def _choose_dtype(asked: str, config: dict[str, Any], device: torch.device) -> torch.dtype:

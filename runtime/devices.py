@@ -7,6 +7,7 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,9 +15,12 @@ import torch
 
 from ..kernels.backend import Kernels
 from ..models.checkpoint import Checkpoint
+from ..models.config import DecoderConfig
 from ..models.errors import CheckpointError
 from ..models.model import Model, Outline
+from ..models.ranks import ALONE, Ranks
 from .errors import SetupError
+from .parallel.team import Team
 from .settings import Placement
 
 
@@ -81,11 +85,48 @@ def read_outline(name: str, placement: Placement, shape: dict[str, Any] | None =
         return Outline.read(Checkpoint(name, placement.revision), device, placement.dtype)
 
 
+def check_ranks(config: DecoderConfig, ranks: int) -> None:
+    def divides(size: int) -> bool:
+        return config.heads % size == 0 and 0 in (config.kv_heads % size, size % config.kv_heads)
+
+    if not divides(ranks):
+        sizes = ", ".join(map(str, filter(divides, range(1, config.heads + 1))))
+        raise SetupError(
+            f"--tensor-parallel-size {ranks} cannot share out {config.heads} query heads over "
+            f"{config.kv_heads} KV heads evenly; these sizes can: {sizes}"
+        )
+
+
+def rank_devices(first: torch.device, ranks: int) -> list[torch.device]:
+    if first.type == "cpu":
+        return [first] * ranks
+    if first.index + ranks > (present := torch.cuda.device_count()):
+        raise SetupError(
+            f"--tensor-parallel-size {ranks} needs that many GPUs from {first} on, "
+            f"but torch sees {present}"
+        )
+    return [torch.device("cuda", first.index + rank) for rank in range(ranks)]
+
+
 def load_weights(outline: Outline, placement: Placement) -> Model:
-    kernels = choose_kernels(placement.backend, outline.device)
+    """With tensor parallelism, this starts the other ranks. They last as long as the model."""
+    if (size := placement.tensor_parallel_size) == 1:
+        return load_share(outline, placement, ALONE, outline.device)
+    check_ranks(outline.config, size)
+    if outline.checkpoint:
+        with checkpoint_failures(outline.name):
+            outline.checkpoint.weight_files()  # fetched once, for all
+    release_memory()
+    team = Team(rank_devices(outline.device, size))
+    with team.together("load", replace(outline, tokenizer=None), placement):
+        return load_share(outline, placement, team, outline.device)
+
+
+def load_share(outline: Outline, placement: Placement, ranks: Ranks, device: torch.device) -> Model:
+    kernels, quantizes = choose_kernels(placement.backend, device), placement.quantization == "fp8"
     release_memory()
     with device_failures(), checkpoint_failures(outline.name):
-        return Model.load(outline, kernels, quantizes=placement.quantization == "fp8")
+        return Model.load(replace(outline, device=device), kernels, quantizes, ranks)
 
 
 def describe(device: torch.device) -> str:

@@ -8,79 +8,38 @@ from typing import Any, Self
 
 import msgspec
 
-from ..models.costs import layer_bytes
 from ..models.model import Model
+from .assembly import assemble
 from .devices import describe, device_failures, load_weights, peak_memory, read_outline
 from .errors import SetupError
-from .execution.cache import Cache, count_pages, entry_planes, token_bytes
-from .execution.evictor import Evictor, evictor_bytes
-from .execution.runner import Runner
 from .generating.intake import Intake
 from .job import Job
 from .jobs.rows import Request, Result
-from .modes import budget_of, build_mode, settle_mode
+from .modes import budget_of, settle_mode
+from .parallel.team import Team, together
 from .planning.budget import BudgetScheduler
-from .planning.pages import PagePool
-from .planning.scheduler import Limits, Scheduler
+from .planning.scheduler import Scheduler
 from .planning.tally import Tally
 from .settings import Options
 from .stats import Stats
 
-DEFAULT_LIMITS = {
-    "cuda": Limits(seats=512, step_tokens=16_384, riding_tokens=384),
-    "cpu": Limits(seats=128, step_tokens=1024),
-}
-# With smaller layers, a step's extra attention kernel costs more than sharing the weights saves.
-RIDING_LAYER_BYTES = 256 << 20
-PAGE_SIZES = {"cuda": 64, "cpu": 16}
 WARM_UP_ROWS = 32  # a smaller job starts sooner without one
 WARM_UP_PROMPT = 64
 
 
 class Engine:
-    """Its public parts are `load`, `generate` and `stats`. It serves one job at a time."""
+    """Its public parts are `load`, `generate`, `stats` and `close`. It serves one job at a time."""
 
     def __init__(self, model: Model, options: Options, load_s: float = 0.0) -> None:
         began = time.perf_counter()
         options = settle_mode(options, model.config)
-        decoder, capacity, layers = model.decoder, options.capacity, model.config.layers
-        usual = DEFAULT_LIMITS[decoder.device.type]
         self.model, self._options = model, options
         self.intake = Intake(model, options)
         self.max_len = self.intake.max_len
-        self._limits = limits = Limits(
-            capacity.max_num_seqs or usual.seats,
-            capacity.max_num_batched_tokens or usual.step_tokens,
-            usual.riding_tokens if layer_bytes(decoder) >= layers * RIDING_LAYER_BYTES else 0,
-        )
-        self._policy, selector = build_mode(options, decoder, self.max_len, limits.step_tokens)
-        drafts = self._policy.most_drafts
-        self.budget = budget = budget_of(options, self.max_len)
-
-        entries = entry_planes(model.config, options.placement.kv_cache_dtype)
-        summaries = selector.planes if selector else []
-        planes, dtype = entries + summaries, model.dtype
-        self.entry_planes = entries
-        self._summary_share = token_bytes(summaries, dtype, 1) / token_bytes(entries, dtype, 1)
-        page_size = max(PAGE_SIZES[decoder.device.type], selector.stretch if selector else 1)
-        reserved = evictor_bytes(decoder, budget, limits) if budget else 0
-        pages = count_pages(
-            decoder, planes, page_size, capacity, limits, self.max_len, drafts, reserved
-        )
-        self.pool = PagePool(pages, page_size, capacity.prefix_caching)
-        if budget and budget.kv_budget > self.pool.tokens:
-            raise SetupError(
-                f"--kv-budget is {budget.kv_budget:,}, but the whole cache holds "
-                f"{self.pool.tokens:,} tokens; lower it, or raise --kv-cache-tokens"
-            )
-        width = min(pages, self.pool.pages_for(self.max_len))
-        cache = Cache(decoder, planes, pages, page_size, limits.seats, width)
-        # The twins read lengths on the host, which a graph cannot hold.
-        can_graph = decoder.device.type == "cuda" and decoder.kernels.backend == "triton"
-        graphs = can_graph and not capacity.enforce_eager
-        evictor = Evictor(decoder, cache, budget, limits.seats) if budget else None
-        self.runner = Runner(model, cache, selector, limits, drafts, graphs, evictor)
-
+        self.budget = budget_of(options, self.max_len)
+        with together(model.decoder.ranks, "start", options, self.max_len):
+            parts = assemble(model, options, self.max_len)
+        self._limits, self._policy, self.pool, self.runner, self._summary_share = parts
         self._load_s = load_s + time.perf_counter() - began
         self._is_busy = False
         self._reset_stats()
@@ -113,6 +72,11 @@ class Engine:
                     # It holds pages, and may have published some that no step went on to write.
                     self.pool.clear()
                 self.runner.stream.mark()()
+
+    def close(self) -> None:
+        """End any other tensor-parallel ranks now. They also end with the engine or the process."""
+        if isinstance(team := self.model.decoder.ranks, Team):
+            team.close()
 
     @property
     def stats(self) -> Stats:
@@ -179,6 +143,7 @@ class Engine:
             **({"quantization": "fp8"} if decoder.config.fp8_block else {}),
             **msgspec.structs.asdict(self.intake.sampling),
             **options.tuning,
+            **({"tensor_parallel_size": ranks} if (ranks := decoder.ranks.size) > 1 else {}),
             "max_model_len": self.max_len,
             "max_num_seqs": self._limits.seats,
             "max_num_batched_tokens": self._limits.step_tokens,

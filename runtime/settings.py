@@ -132,6 +132,7 @@ class Placement(Settings, frozen=True):
     backend: Literal["auto", "triton", "torch"] = "auto"
     quantization: Literal["fp8"] | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
 
     @property
     def precision(self) -> dict[str, Any]:

@@ -159,7 +159,7 @@ def _row_products(q: Tensor, keys: Tensor, rows: Tensor) -> Tensor:
     PyTorch has this operation only as the gradient of an embedding bag's weights.
     """
     bags = torch.arange(len(rows), device=rows.device)
-    starts, owners = bags * rows.shape[1], bags[:, None].expand_as(rows).flatten()
+    starts, owners = bags * rows.shape[1], bags[:, None].expand_as(rows).contiguous().view(-1)
     products = torch.ops.aten._embedding_bag_per_sample_weights_backward
     return products(q, keys, rows.flatten(), starts, owners, 0)
 

@@ -1,5 +1,7 @@
 """Attention in which groups of query heads share a head of keys and values."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
@@ -12,19 +14,27 @@ class GroupedAttention:
         config, names = load.config, load.names
         self._kernels, self._layer, self._dim = load.kernels, layer, config.head_dim
         self._scale, self._window = config.scales[layer], config.windows[layer]
-        widths = [heads * self._dim for heads in (config.heads, config.kv_heads, config.kv_heads)]
-        modules = zip(names.qkv, widths if len(names.qkv) > 1 else [sum(widths)], strict=True)
-        parts = (load.linear(at + name, n, config.hidden, config.qkv_bias) for name, n in modules)
+        counts = config.heads, config.kv_heads, config.kv_heads
+        widths = [heads * self._dim for heads in counts]
+        own = [load.ranks.heads(heads, self._dim) for heads in counts]
         order = None
-        if names.qkv_by_head:
-            order = torch.arange(sum(widths)).view(config.heads, 3, -1).transpose(0, 1).flatten()
-        self._qkv = load.fused(*parts, order=order)  # all query heads, then keys, then values
+        if len(names.qkv) > 1:
+            parts = list(zip(names.qkv, widths, own, strict=True))
+        elif names.qkv_by_head:
+            rows = load.ranks.heads(config.heads, 3 * self._dim)
+            parts = [(names.qkv[0], sum(widths), rows)]
+            order = torch.arange(len(rows)).view(-1, 3, self._dim).transpose(0, 1).flatten()
+        else:
+            starts = zip(accumulate(widths, initial=0), own, strict=False)
+            parts = [(names.qkv[0], sum(widths), range(n + r.start, n + r.stop)) for n, r in starts]
+        qkv = (load.linear(at + name, n, config.hidden, config.qkv_bias, r) for name, n, r in parts)
+        self._qkv = load.fused(*qkv, order=order)  # all query heads, then keys, then values
         self._head_norms = None
         if config.qk_norm:
             q_norm, k_norm = (load.norm(at + name, self._dim) for name in names.head_norms)
             self._head_norms = q_norm, k_norm
         self.out = load.fused(
-            load.linear(at + names.out, config.hidden, widths[0], config.out_bias)
+            load.linear(at + names.out, config.hidden, widths[0], config.out_bias, columns=own[0])
         )
         self.products = [self._qkv, self.out]
 

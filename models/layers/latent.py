@@ -4,6 +4,8 @@ Outputs are reordered at load so that the channels which turn come last, each pa
 half their number away. The kernels then know one RoPE layout, and no dot product changes.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -90,27 +92,31 @@ class LatentAttention:
         config, latent, at = load.config, load.config.latent, at + "self_attn."
         assert latent, "this model has latent attention"
         self._kernels, self._layer, self._scale = load.kernels, layer, config.scales[layer]
-        self._heads, self._row_width = config.heads, config.head_dim
+        self._heads, self._row_width = config.heads // load.ranks.size, config.head_dim
         heads, hidden, dim = config.heads, config.hidden, latent.fixed + latent.turning
-        q_order = _turning_last(heads, dim, latent.fixed, latent.turning, latent.interleaved)
+        q_order = _turning_last(self._heads, dim, latent.fixed, latent.turning, latent.interleaved)
         row_order = _turning_last(
             1, config.head_dim, latent.rank, latent.turning, latent.interleaved
         )
+        # A rank has some of the heads. What all heads share, the indexer too, every rank computes.
+        own = partial(load.ranks.heads, heads)
 
         self._query_step: tuple[Norm, Linear] | None = None
         if rank := latent.query_rank:
-            second = load.fused(load.linear(at + "q_b_proj", heads * dim, rank), order=q_order)
+            second = load.linear(at + "q_b_proj", heads * dim, rank, rows=own(dim))
+            second = load.fused(second, order=q_order)
             self._query_step = load.norm(at + "q_a_layernorm", rank, INNER_EPS), second
             first = load.linear(at + "q_a_proj", rank, hidden, config.qkv_bias)
             q_order = torch.arange(rank)
         else:
-            first = load.linear(at + "q_proj", heads * dim, hidden)
+            first = load.linear(at + "q_proj", heads * dim, hidden, rows=own(dim))
         row = load.linear(at + "kv_a_proj_with_mqa", config.head_dim, hidden, config.qkv_bias)
         self._down = load.fused(first, row, order=torch.cat([q_order, len(q_order) + row_order]))
         self._row_norm = load.norm(at + "kv_a_layernorm", latent.rank, INNER_EPS)
-        up = load.plain(at + "kv_b_proj", heads * (latent.fixed + latent.value), latent.rank)
-        self.forms = Forms(up, heads, latent)
-        out = load.linear(at + "o_proj", hidden, heads * latent.value, config.out_bias)
+        both, value = latent.fixed + latent.value, latent.value
+        up = load.plain(at + "kv_b_proj", heads * both, latent.rank, rows=own(both))
+        self.forms = Forms(up, self._heads, latent)
+        out = load.linear(at + "o_proj", hidden, heads * value, config.out_bias, columns=own(value))
         self.out = load.fused(out)
 
         self.products = [self._down, Linear(up), self.out]

@@ -1,5 +1,7 @@
 """What follows attention: one MLP, or a mixture of experts."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,9 +16,9 @@ class Mlp:
 
     def __init__(self, load: Loader, ups: list[str], down: str, width: int) -> None:
         self._kernels, self._config = load.kernels, load.config
-        hidden, biased = load.config.hidden, load.config.mlp_bias
-        self._up = load.fused(*(load.linear(name, width, hidden, biased) for name in ups))
-        self._down = load.fused(load.linear(down, hidden, width, biased))
+        hidden, biased, own = load.config.hidden, load.config.mlp_bias, load.channels(width)
+        self._up = load.fused(*(load.linear(name, width, hidden, biased, own) for name in ups))
+        self._down = load.fused(load.linear(down, hidden, width, biased, columns=own))
         self.products = [self._up, self._down]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -35,14 +37,15 @@ class Mixture:
         if sizes.routing.sigmoid:
             self._bias = load.source(at + "gate.e_score_correction_bias", (count,), torch.float32)
 
-        def stack(modules: tuple[str, ...], outputs: int, inputs: int) -> Linear:
+        def stack(modules: tuple[str, ...], outputs: int, inputs: int, **cut: Any) -> Linear:
             names = (f"{at}experts.{expert}.{name}" for expert in range(count) for name in modules)
             return load.fused(
-                *(load.linear(name, outputs, inputs) for name in names), experts=count
+                *(load.linear(name, outputs, inputs, **cut) for name in names), experts=count
             )
 
-        gated = "gate_proj", "up_proj"
-        self.stacks = stack(gated, sizes.width, hidden), stack(("down_proj",), hidden, sizes.width)
+        gated, own = ("gate_proj", "up_proj"), load.channels(sizes.width)
+        up = stack(gated, sizes.width, hidden, rows=own)
+        self.stacks = up, stack(("down_proj",), hidden, sizes.width, columns=own)
         self.products = [Linear(self._router)]  # that every token goes through
         self._shared = None
         if sizes.shared_width:

@@ -6,6 +6,7 @@ from statistics import mean, median
 import torch
 
 from ..engine import Engine
+from ..execution.cache import entry_planes
 from ..jobs.rows import Request
 from .floor import decode_floor_s, prefill_floor_s
 from .profile import profile_step
@@ -46,7 +47,8 @@ def measure(
     steps = max(*row_steps, -(-sum(row_steps) // stats.settings["max_num_seqs"]))
 
     timed_s = median(seconds)
-    floor_s = decode_floor_s(decoder, rows, steps, ceilings, engine.entry_planes)
+    planes = entry_planes(decoder.config, stats.settings["kv_cache_dtype"])
+    floor_s = decode_floor_s(decoder, rows, steps, ceilings, planes)
     if workload.apart:
         job_s, decode_s = prefill_s + timed_s, timed_s
     else:

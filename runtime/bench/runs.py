@@ -5,19 +5,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-import torch
 from msgspec.structs import replace
 
-from ...kernels import fp8
 from ..engine import Engine
 from ..errors import SetupError
 from ..jobs.rows import Request, Result
+from ..parallel.team import together
 from ..planning.plan import Read, Span
 from ..planning.policies import Policy
 from ..planning.sequence import Sequence
 from ..planning.tally import Tally
-
-FILLED_PAGES = 256  # at a time
 
 
 @dataclass(frozen=True)
@@ -98,7 +95,8 @@ def run_apart(
                 "host; use --apart"
             )
         scheduler.policy = _SkippedPrefill(scheduler.policy)
-        _fill_cache(engine)
+        with together(engine.model.decoder.ranks, "fill_cache"):
+            engine.runner.fill_cache()
     scheduler.hold_at = 1
     _, prefill_s = _timed(job.run())
     scheduler.hold_at = 1 + steps
@@ -120,17 +118,3 @@ def run_apart(
         for index, row in enumerate(requests)
     ]
     return prefill_s, Run(rows, stats.output_tokens, decode_s)
-
-
-def _fill_cache(engine: Engine) -> None:
-    """With no large copy: the allocator would carve something lasting out of it, and pin it all."""
-    cache = engine.runner.cache
-    with engine.runner.stream.active(), torch.inference_mode():
-        for declared in engine.model.config.planes:
-            plane, scales = cache.planes[declared.name], cache.scales(declared.name)
-            for first in range(0, plane.shape[1], FILLED_PAGES):
-                pages = slice(first, first + FILLED_PAGES)
-                values = torch.randn_like(plane[0, pages], dtype=engine.model.dtype)
-                if scales is not None:
-                    values, scales[:, pages] = fp8.quantize_rows(values)
-                plane[:, pages] = values

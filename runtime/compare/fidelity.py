@@ -15,6 +15,7 @@ from torch import Tensor
 from ...models.model import Model
 from ..engine import Engine
 from ..errors import SetupError
+from ..parallel.team import together
 from .forcing import Script, forced_states
 from .report import Positions
 
@@ -93,7 +94,8 @@ def _chunks(steps: Iterable[tuple[list[int], Tensor]]) -> Iterator[tuple[list[in
 def _divergence(model: Model, dense: Tensor, other: Tensor) -> tuple[list[float], list[bool]]:
     """From states [n, hidden]. Float64, or rounding would hide the noise floor of float32."""
     decoder = model.decoder
-    logits = (decoder.logits(states.to(decoder.device)) for states in (dense, other))
+    with together(decoder.ranks, "logits", dense, other):
+        logits = [decoder.logits(states.to(decoder.device)) for states in (dense, other)]
     log_p, log_q = (rows[:, : model.vocabulary].double().log_softmax(-1) for rows in logits)
     kl = (log_p.exp() * (log_p - log_q)).sum(-1).clamp(min=0)
     return kl.tolist(), (log_p.argmax(-1) == log_q.argmax(-1)).tolist()

@@ -7,6 +7,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from ...kernels import fp8
 from ...kernels.layout import PagedKV
 from ...models.batch import Plane
 from ...models.config import DecoderConfig
@@ -22,6 +23,7 @@ from .unpacking import unpacking_bytes
 CPU_MEMORY_SHARE = 0.25
 # For CUDA graphs, cuBLAS and the partial results of attention.
 WORKSPACE_BYTES = 512 << 20
+FILLED_PAGES = 256  # at a time
 
 
 def entry_planes(config: DecoderConfig, kv_cache_dtype: str) -> list[Plane]:
@@ -75,6 +77,17 @@ class Cache:
     def scales(self, plane: str) -> Tensor | None:
         return self.planes.get(f"{plane}_scales")
 
+    def fill_randomly(self, decoder: Decoder) -> None:
+        """With no large copy: the allocator would carve something lasting out of it, and pin it."""
+        for declared in decoder.config.planes:
+            plane, scales = self.planes[declared.name], self.scales(declared.name)
+            for first in range(0, plane.shape[1], FILLED_PAGES):
+                pages = slice(first, first + FILLED_PAGES)
+                values = torch.randn_like(plane[0, pages], dtype=decoder.dtype)
+                if scales is not None:
+                    values, scales[:, pages] = fp8.quantize_rows(values)
+                plane[:, pages] = values
+
     def _views(self, keys: str, values: str, value_dim: int | None = None) -> list[PagedKV]:
         k, v = self.planes[keys], self.planes[values][..., :value_dim]
         scales = self.scales(keys), self.scales(values)
@@ -95,7 +108,8 @@ def _working_bytes(
     """What a step may hold beside the weights and the cache."""
     config, element_bytes = decoder.config, decoder.dtype.itemsize
     # Drafts keep their logits, and their check makes as many.
-    total = 2 * (most_drafts + 1) * limits.seats * config.vocabulary * element_bytes
+    copies = 2 * (most_drafts + 1) * (1 if decoder.ranks.size == 1 else 2)  # ranks join theirs
+    total = copies * limits.seats * config.vocabulary * element_bytes
     total += limits.step_tokens * activation_bytes(decoder) + widening_bytes(decoder)
     if needs_unpacking(config, (plane.name for plane in planes)):
         total += unpacking_bytes(config, max_len, element_bytes)
@@ -122,7 +136,7 @@ def count_pages(
         free -= _working_bytes(decoder, planes, limits, max_len, most_drafts) + reserved_bytes
         usable = free - (1 - capacity.gpu_memory_utilization) * total
     else:
-        free = psutil.virtual_memory().available
+        free = psutil.virtual_memory().available // decoder.ranks.size
         usable = free * CPU_MEMORY_SHARE
 
     if capacity.kv_cache_tokens:
@@ -138,4 +152,5 @@ def count_pages(
             "the weights leave no memory for the cache; raise --gpu-memory-utilization, lower "
             "--max-num-batched-tokens or --max-num-seqs, or use a smaller model"
         )
-    return min(int(usable // page_bytes), limits.seats * (-(-max_len // page_size) + 1))
+    pages = min(int(usable // page_bytes), limits.seats * (-(-max_len // page_size) + 1))
+    return decoder.ranks.least(pages, decoder.device)

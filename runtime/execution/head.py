@@ -24,7 +24,7 @@ class Head:
         self._decoder, self._vocabulary = model.decoder, model.vocabulary
         self._seats, self._keeps_drafts = seats, most_drafts > 0
         embedding = model.decoder.embedding  # for its dtype and device
-        self._draft_logits = embedding.new_empty(seats * most_drafts + 1, len(embedding))
+        self._draft_logits = embedding.new_empty(seats * most_drafts + 1, model.config.vocabulary)
         self.reports = embedding.new_zeros(most_rows, 1 + 2 * MOST_RIVALS, dtype=torch.float32)
 
     @cached_property

@@ -1,5 +1,6 @@
 """How one pass writes and reads the cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -21,6 +22,7 @@ class PagedReader:
     kernels: Kernels
     cache: Cache
     selector: Selector | None
+    whole_groups: Callable[[Tensor], Tensor]  # `Decoder.whole_groups`
     slots: Tensor  # [T] int32, where each token is cached
     dense: Queries | None
     sparse: Queries | None
@@ -63,7 +65,9 @@ class PagedReader:
             kernels.decode(q, kv, self.sparse, out, scale, window)
         elif self.sparse:
             assert self.selector, "a policy that reads sparsely comes with a selector"
-            scores = self.selector.score(self.cache, layer, q, self.sparse, scale)
+            scores = self.selector.score(
+                self.cache, layer, self.whole_groups(q), self.sparse, scale
+            )
             layout = self.selector.sparsity.block_layout
             selection = kernels.top_blocks(scores, kv, self.sparse, self.kept, *layout)
             kernels.sparse_decode(q, kv, self.sparse, out, scale, selection)

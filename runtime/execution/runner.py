@@ -163,6 +163,12 @@ class Runner:
         reports = flight.reports.numpy(), flight.prompt_reports.numpy()
         return Sampled(flight.tokens.tolist(), *reports, finished_at, flight.eviction_s())
 
+    @torch.inference_mode()
+    def fill_cache(self) -> None:
+        """For benchmarks that skip prefill."""
+        with self.stream.active():
+            self.cache.fill_randomly(self._decoder)
+
     def _run(self, flight: Flight, *stages: Callable[[Shape], object]) -> None:
         """A stage's device work depends on the shape alone, so it can be replayed."""
 
@@ -234,6 +240,7 @@ class Runner:
             kernels=decoder.kernels,
             cache=cache,
             selector=self._selector,
+            whole_groups=decoder.whole_groups,
             slots=slots,
             dense=group("dense", 1),
             sparse=group("sparse", 1),

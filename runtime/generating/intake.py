@@ -118,7 +118,8 @@ def _longest_prompt(outline: Outline, options: Options, max_len: int) -> int | N
     if budget.compress_prompts:
         return max_len
     planes = entry_planes(outline.config, options.placement.kv_cache_dtype)
-    return host_tokens(token_bytes(planes, outline.dtype, outline.config.layers))
+    own_bytes = token_bytes(planes, outline.dtype, outline.config.layers)
+    return host_tokens(own_bytes * options.placement.tensor_parallel_size)
 
 
 def _chunks(requests: Iterable[Request], usual_n: int) -> Iterator[list[Request]]:

@@ -3,11 +3,12 @@
 import heapq
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...kernels.backend import Kernels
 from ...models.model import Outline
-from ..engine import DEFAULT_LIMITS
+from ..assembly import DEFAULT_LIMITS
+from ..devices import check_ranks
 from ..execution.cache import entry_planes, token_bytes
 from ..generating.intake import Intake
 from ..modes import budget_of, build_selector, settle_mode
@@ -19,7 +20,7 @@ from .source import Source
 @dataclass
 class Survey:
     seats: int
-    token_bytes: float  # of the cache, with any summaries
+    token_bytes: float  # of one rank's cache, with any summaries
     rows: int = 0
     bad_rows: int = 0
     prompt_tokens: int = 0
@@ -32,6 +33,9 @@ class Survey:
 def survey(
     source: Source, outline: Outline, options: Options, on_bad_row: Callable[[Result], None]
 ) -> Survey:
+    ranks = options.placement.tensor_parallel_size
+    check_ranks(outline.config, ranks)
+    outline = replace(outline, config=outline.config.of_one_rank(ranks))
     intake, config, capacity = Intake(outline, options), outline.config, options.capacity
     selector = build_selector(
         settle_mode(options, config), config, Kernels("torch"), intake.max_len

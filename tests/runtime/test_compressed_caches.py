@@ -78,7 +78,7 @@ def test_an_fp8_cache_is_smaller_and_close(tiny, target, name):
     expected = first_logits(plain, rows)
     errors = (first_logits(small, rows) - expected).norm(dim=1) / expected.norm(dim=1)
     assert 1e-3 < errors.min() < 0.15  # others may have changed an expert or a chosen token
-    sizes = (token_bytes(engine.entry_planes, torch.float32, 1) for engine in (plain, small))
+    sizes = (sum(p.nbytes for p in e.runner.cache.planes.values()) for e in (plain, small))
     assert next(sizes) > 3 * next(sizes)
 
 

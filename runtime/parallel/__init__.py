@@ -1,0 +1,1 @@
+"""More than one device: the ranks of one model, and replicas of an engine."""
