@@ -6,6 +6,7 @@ import typer
 
 from .bench import bench
 from .compare import compare
+from .merge import merge
 from .presets import presets
 from .run import run
 
@@ -17,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (run, bench, compare, presets):
+for command in (run, bench, compare, merge, presets):
     app.command()(command)
 
 

@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from ..runtime.engine import Engine
+from ..runtime.jobs.files import Producer
 from ..runtime.jobs.progress import Progress
 from ..runtime.jobs.rows import Result
 from .console import console, say
@@ -21,7 +21,7 @@ LOG_EVERY_S = 30
 class RunDisplay:
     """A live bar on a terminal; in a log, a line now and then."""
 
-    def __init__(self, engine: Engine, progress: Progress, resumed: int, total: int) -> None:
+    def __init__(self, engine: Producer, progress: Progress, resumed: int, total: int) -> None:
         self._engine, self._progress = engine, progress
         self._resumed, self._total = resumed, total
         self._done = self._failed = 0

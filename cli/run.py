@@ -1,6 +1,7 @@
 """`gen run`."""
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +12,7 @@ from . import flags
 if TYPE_CHECKING:
     from ..runtime.jobs.destination import Destination
     from ..runtime.jobs.source import Source
+    from ..runtime.parallel.cluster import Cluster
     from ..runtime.settings import Options
 
 
@@ -35,6 +37,15 @@ def run(
         bool, typer.Option("--dry-run", help="Check and count the rows; load no weights.")
     ] = False,
     n: Annotated[int | None, typer.Option("--n", help="Samples for each row.")] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Take every Nth row, from row I; I from 0.")
+    ] = None,
+    data_parallel_size: Annotated[
+        int, typer.Option(min=1, max=4096, metavar="N", help="Engines, each a Ray actor.")
+    ] = 1,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run them on this Ray cluster.")
+    ] = None,
     model: flags.Model = flags.DEFAULT_MODEL,
     **shared: Any,
 ) -> None:
@@ -44,7 +55,7 @@ def run(
     """
     from ..runtime.errors import SetupError
     from ..runtime.jobs.destination import Destination, beside
-    from ..runtime.jobs.source import Source
+    from ..runtime.jobs.source import Shard, Source
     from ..runtime.settings import Options, read_preset
     from .console import reported_failures
 
@@ -55,18 +66,28 @@ def run(
         if chosen and others not in ([], [read_preset(chosen).mode]):
             raise SetupError(f"gen run takes one mode, but got {', '.join(others)} and {chosen}")
         options = Options.for_job(chosen, flags.engine_settings(shared | {"n": n}))
+        part = None if shard is None else Shard.parse(shard)
         if output is None:
-            output = "-" if source == "-" else beside(source, ".out.jsonl")
+            suffix = f".out.shard-{part.number}-of-{part.total}.jsonl" if part else ".out.jsonl"
+            output = "-" if source == "-" else beside(source, suffix)
         source_path, output_path = (None if x == "-" else Path(x) for x in (source, output))
 
-        with Source(source_path, flags.reading(shared), shared["limit"]) as rows:
+        with Source(source_path, flags.reading(shared), shared["limit"], part) as rows:
             destination = Destination(output_path, source_path, overwrite)
             if dry_run:
                 failures = _survey(rows, model, options)
             else:
-                with destination:
-                    failures = _generate(rows, destination, model, options)
+                with destination, _cluster(ray_address, data_parallel_size) as cluster:
+                    failures = _generate(rows, destination, model, options, cluster)
     raise typer.Exit(1 if failures else 0)
+
+
+def _cluster(address: str | None, replicas: int) -> "AbstractContextManager[Cluster | None]":
+    if replicas == 1 and address is None:
+        return nullcontext()
+    from ..runtime.parallel.cluster import Cluster
+
+    return Cluster(address, replicas)
 
 
 def _survey(source: "Source", model: str, options: "Options") -> int:
@@ -79,30 +100,46 @@ def _survey(source: "Source", model: str, options: "Options") -> int:
     return found.bad_rows
 
 
-def _generate(source: "Source", destination: "Destination", model: str, options: "Options") -> int:
-    from ..runtime.devices import load_weights, read_outline
+def _generate(
+    source: "Source",
+    destination: "Destination",
+    model: str,
+    options: "Options",
+    cluster: "Cluster | None",
+) -> int:
+    from ..runtime.devices import check_ranks, load_weights, read_outline
     from ..runtime.engine import Engine
     from ..runtime.generating.intake import Intake
     from ..runtime.jobs.files import run_file
     from ..runtime.jobs.identity import identify
     from ..runtime.modes import settle_mode
+    from ..runtime.parallel.fleet import Fleet
+    from ..runtime.parallel.messages import Orders
     from .console import console
     from .progress import RunDisplay
     from .run_report import show_finished, show_summary
 
     began, progress = time.perf_counter(), destination.progress
     with console.status("Loading the model"):
-        outline = read_outline(model, options.placement)
+        device = cluster.device(options.placement.device) if cluster else None
+        outline = read_outline(model, options.placement, device=device)
+        check_ranks(outline.config, options.placement.tensor_parallel_size)
         options = settle_mode(options, outline.config)
         Intake(outline, options)  # to refuse bad options before the weights are fetched
         job = identify(source, outline, options)
         if stats := destination.claim(job):
             show_finished(stats, destination.path)
             return stats.failed_rows
-        loaded = load_weights(outline, options.placement)
-        engine = Engine(loaded, options, time.perf_counter() - began)
         resumed = progress.resumed.rows if progress.is_of(job) else 0
-        engine.warm_up(len(source) - resumed)
+        rows = len(source) - resumed
+        if cluster:
+            each = rows // cluster.replicas
+            orders = Orders.of(outline, job["model"], options, each, cluster.threads)
+            engine = Fleet(cluster, outline, orders)
+        else:
+            loaded = load_weights(outline, options.placement)
+            engine = Engine(loaded, options, time.perf_counter() - began)
+            engine.warm_up(rows)
     with RunDisplay(engine, progress, resumed, len(source)) as display:
         stats = run_file(source, destination, job, engine, display.note)
     show_summary(stats, destination.path)

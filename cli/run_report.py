@@ -41,6 +41,11 @@ def show_summary(stats: Stats, output: Path | None) -> None:
     preset = "" if settings["preset"] == stats.mode else f" (preset {settings['preset']})"
     precision = " ".join([settings["dtype"], *fp8_flags(settings)])
     placement = f"{precision}, {stats.backend} on {stats.device}"
+    placement += "".join(
+        f", {settings[name]} {parts}"
+        for name, parts in (("data_parallel_size", "replicas"), ("tensor_parallel_size", "ranks"))
+        if name in settings
+    )
     say(f"{stats.model}, {stats.mode}{preset}, {placement}")
     last = f", the last {stats.rows - stats.resumed_rows:,} rows" if stats.resumed_rows else ""
     say(
@@ -80,6 +85,8 @@ def show_summary(stats: Stats, output: Path | None) -> None:
             f"response_format: {stats.dense_rows:,}.",
             "yellow",
         )
+    if stats.replica_deaths:
+        say(f"Replicas that died and were replaced: {stats.replica_deaths:,}.", "yellow")
     if stats.truncated_rows:
         say(
             f"Rows cut off by max_tokens or the context limit: {stats.truncated_rows:,}.",

@@ -1,6 +1,6 @@
 """Everything that is loaded from a checkpoint, as one object."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -69,7 +69,7 @@ class Model(Outline):
             source = random_tensors(device)
         loader = Loader(config, names, source, kernels, outline.dtype, quantizes, ranks)
         decoder = Decoder(loader)
-        return cls(**vars(outline) | {"config": decoder.config}, decoder=decoder)
+        return cls(**vars(replace(outline, config=decoder.config)), decoder=decoder)
 
 
 def _choose_dtype(asked: str, config: dict[str, Any], device: torch.device) -> torch.dtype:

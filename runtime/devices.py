@@ -76,9 +76,17 @@ def device_failures() -> Iterator[None]:
         raise SetupError(f"the GPU failed: {str(error).splitlines()[0]}") from error
 
 
-def read_outline(name: str, placement: Placement, shape: dict[str, Any] | None = None) -> Outline:
-    """With `shape`, which stands for a config.json, the weights will be random."""
-    device = choose_device(placement.device)
+def read_outline(
+    name: str,
+    placement: Placement,
+    shape: dict[str, Any] | None = None,
+    device: torch.device | None = None,
+) -> Outline:
+    """With `shape`, which stands for a config.json, the weights will be random.
+
+    device: where it will run, if that is on another machine
+    """
+    device = device or choose_device(placement.device)
     with checkpoint_failures(name):
         if shape is not None:
             return Outline.of_shape(name, shape, device, placement.dtype)

@@ -87,6 +87,7 @@ class Engine:
             cached_prompt_tokens=tally.cached_prompt_tokens,
             output_tokens_per_s=stats.output_tokens / stats.elapsed_s if stats.elapsed_s else 0.0,
             kv_read_fraction=tally.read_fraction,
+            dense_reads=tally.dense_reads,
             sparse_tokens=tally.sparse_tokens,
             blocks_skipped=tally.blocks_skipped,
             rectifications=tally.rectifications,
@@ -101,8 +102,8 @@ class Engine:
             peak_memory_bytes=peak_memory(self.model.decoder.device),
         )
 
-    def start_job(self, requests: Iterable[Request]) -> Job:
-        """Internal: `generate` without its guards, for benchmarks that steer the scheduler."""
+    def start_job(self, requests: Iterable[Request | None]) -> Job:
+        """Internal: `generate` without its guards, for benchmarks and replicas."""
         scheduler = self.new_scheduler()
         return Job(requests, self.intake, scheduler, self.runner, self._stats)
 

@@ -19,13 +19,15 @@ LOOK_AHEAD_TOKENS = 1 << 22
 class Job:
     def __init__(
         self,
-        requests: Iterable[Request],
+        requests: Iterable[Request | None],
         intake: Intake,
         scheduler: Scheduler,
         runner: Runner,
         stats: Stats,
     ) -> None:
+        """A request of None says that there is none for now. `run` may be called again for more."""
         self.scheduler = scheduler
+        self.rows_taken = 0
         self._rows = intake.stream(requests, scheduler.pool.tokens)
         self._intake = intake
         self._runner = runner
@@ -40,7 +42,8 @@ class Job:
     def run(self) -> Iterator[Result]:
         """Yield results until no step can be planned. Step n + 1 is launched before n is read."""
         stats, scheduler = self._stats, self.scheduler
-        began, replays = time.perf_counter() - stats.elapsed_s, self._runner.stream.replays
+        began = time.perf_counter() - stats.elapsed_s
+        replays = self._runner.stream.replays - stats.graph_steps
         in_flight, self._last_finish = None, time.perf_counter()
         while True:
             yield from map(self._counted, self._take_requests())
@@ -62,10 +65,14 @@ class Job:
         """Top up the queue; yields the rows that need no step."""
         scheduler = self.scheduler
         while scheduler.waiting < LOOK_AHEAD and scheduler.waiting_tokens < LOOK_AHEAD_TOKENS:
-            row = next(self._rows, None)
-            if row is None:
+            try:
+                row = next(self._rows)
+            except StopIteration:
                 scheduler.expects_more = False
                 return
+            if row is None:
+                return
+            self.rows_taken += 1
             if isinstance(row, Result):
                 yield row
             elif not row.unfinished:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .jobs.rows import Result, is_truncated
 
@@ -27,6 +28,7 @@ class Stats(Struct, kw_only=True):
     decode_s: float = 0.0  # of the steps that prefilled nothing
     decode_tokens: int = 0  # from those steps
     kv_read_fraction: float = 1.0
+    dense_reads: int = 0  # what that is a fraction of, in tokens of cache summed over layers
     sparse_tokens: int = 0  # decoded from a part of the cache
     blocks_skipped: int = 0  # by those tokens, counted for one layer and head
     rectifications: int = 0
@@ -43,6 +45,9 @@ class Stats(Struct, kw_only=True):
     steps: int = 0
     graph_steps: int = 0  # replayed from a CUDA graph
     peak_memory_bytes: int = 0
+    replica_deaths: int = 0
+    # Of a shard, for `gen merge`: zlib of a byte for each line of the input, 1 where it has a row.
+    input_lines: bytes | None = None
     # By these, `gen run` knows a job that it has finished.
     job: dict[str, Any] | None = None
     results_sha256: str | None = None
@@ -52,3 +57,28 @@ class Stats(Struct, kw_only=True):
         self.failed_rows += result.error is not None
         self.truncated_rows += is_truncated(result)
         self.prompt_tokens += result.prompt_tokens
+
+
+PEAKS = ("load_s", "elapsed_s", "peak_row_tokens", "peak_memory_bytes")
+
+
+def merge_stats(parts: list[Stats]) -> Stats:
+    """Of parts of one job that ran side by side. Counts and the device's seconds add up."""
+    merged = replace(parts[0], input_lines=None, job=None, results_sha256=None)
+    for name in Stats.__struct_fields__:
+        if name != "format" and isinstance(getattr(merged, name), int | float):
+            values = [getattr(part, name) or 0 for part in parts]
+            setattr(merged, name, max(values) if name in PEAKS else sum(values))
+    merged.device = ", ".join(dict.fromkeys(part.device for part in parts))
+    merged.output_tokens_per_s = merged.output_tokens / (merged.elapsed_s or 1)
+    reads = sum(part.kv_read_fraction * part.dense_reads for part in parts)
+    merged.kv_read_fraction = reads / merged.dense_reads if merged.dense_reads else 1.0
+    accepted = judged = 0.0
+    for part in parts:
+        own = ((part.tokens_per_round or 1) - 1) * part.draft_rounds
+        accepted += own
+        judged += own / part.acceptance if part.acceptance else part.draft_rounds
+    if merged.draft_rounds:
+        merged.acceptance = accepted / judged
+        merged.tokens_per_round = 1 + accepted / merged.draft_rounds
+    return merged

@@ -17,17 +17,17 @@ class GroupedAttention:
         counts = config.heads, config.kv_heads, config.kv_heads
         widths = [heads * self._dim for heads in counts]
         own = [load.ranks.heads(heads, self._dim) for heads in counts]
-        order = None
+        order, joint = None, at + names.qkv[0]
         if len(names.qkv) > 1:
-            parts = list(zip(names.qkv, widths, own, strict=True))
+            parts = list(zip((at + name for name in names.qkv), widths, own, strict=True))
         elif names.qkv_by_head:
             rows = load.ranks.heads(config.heads, 3 * self._dim)
-            parts = [(names.qkv[0], sum(widths), rows)]
+            parts = [(joint, sum(widths), rows)]
             order = torch.arange(len(rows)).view(-1, 3, self._dim).transpose(0, 1).flatten()
         else:
             starts = zip(accumulate(widths, initial=0), own, strict=False)
-            parts = [(names.qkv[0], sum(widths), range(n + r.start, n + r.stop)) for n, r in starts]
-        qkv = (load.linear(at + name, n, config.hidden, config.qkv_bias, r) for name, n, r in parts)
+            parts = [(joint, sum(widths), range(n + r.start, n + r.stop)) for n, r in starts]
+        qkv = (load.linear(name, n, config.hidden, config.qkv_bias, r) for name, n, r in parts)
         self._qkv = load.fused(*qkv, order=order)  # all query heads, then keys, then values
         self._head_norms = None
         if config.qk_norm:

@@ -58,16 +58,21 @@ class Intake:
         return Grammars(self._outline.tokenizer, self._outline.end_tokens)
 
     def stream(
-        self, requests: Iterable[Request], cache_tokens: int
-    ) -> Iterator[Generation | Result]:
+        self, requests: Iterable[Request | None], cache_tokens: int
+    ) -> Iterator[Generation | Result | None]:
         """In order, with a Result for a request that cannot be served.
 
         The thread only works ahead, so what runs together never depends on its timing. `requests`
-        is read on the caller's thread.
+        is read on the caller's thread. A None is passed on, after the rows that are ready.
         """
         with ThreadPoolExecutor(1) as thread:
             chunks = deque()
             for chunk in _chunks(requests, self.sampling.n):
+                if chunk is None:
+                    while chunks and chunks[0].done():
+                        yield from chunks.popleft().result()
+                    yield None
+                    continue
                 chunks.append(thread.submit(self.start, chunk, cache_tokens))
                 if len(chunks) > 2:
                     yield from chunks.popleft().result()
@@ -122,9 +127,13 @@ def _longest_prompt(outline: Outline, options: Options, max_len: int) -> int | N
     return host_tokens(own_bytes * options.placement.tensor_parallel_size)
 
 
-def _chunks(requests: Iterable[Request], usual_n: int) -> Iterator[list[Request]]:
+def _chunks(requests: Iterable[Request | None], usual_n: int) -> Iterator[list[Request] | None]:
     chunk, size = [], 0
     for place, request in enumerate(requests, 1):
+        if request is None:
+            yield from [chunk, None] if chunk else [None]
+            chunk, size = [], 0
+            continue
         chunk.append(request if request.line else replace(request, line=place))
         # Each sample gets a copy of the prompt.
         size += _rough_size(request) * (request.n if isinstance(request.n, int) else usual_n)

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -65,15 +66,20 @@ class Destination:
         if self.path is None:
             sys.stdout.buffer.writelines(self.progress.in_order())
             sys.stdout.buffer.flush()
-            return
+        else:
+            self.replace(self.progress.job, stats, self.progress.in_order())
+
+    def replace(self, job: dict[str, Any] | None, stats: Stats, results: Iterable[bytes]) -> None:
+        """Put the results of a whole job in place, with their stats."""
+        assert self.path, "standard output has no place"
         self._find_finished()  # someone may have put a file there since
         with replacing(self.path) as file:
             is_gzip = self.path.suffix.lower() == ".gz"
             with gzip.GzipFile("", "wb", 6, file, mtime=0) if is_gzip else nullcontext(file) as out:
-                out.writelines(self.progress.in_order())
+                out.writelines(results)
             file.flush()
             # The stats come first: they are how a later run knows the results to be ours.
-            stats.job, stats.results_sha256 = self.progress.job, _digest(Path(file.name))
+            stats.job, stats.results_sha256 = job, digest_of(Path(file.name))
             write_json(self._stats_path, stats)
         self.progress.discard()
 
@@ -90,7 +96,7 @@ class Destination:
             return None
         if stats is None or stats.results_sha256 is None:
             _refuse(self.path, "exists")
-        if stats.results_sha256 != _digest(self.path):
+        if stats.results_sha256 != digest_of(self.path):
             _refuse(self.path, "has been changed since it was generated")
         return stats
 
@@ -113,6 +119,6 @@ def _shown(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
-def _digest(path: Path) -> str:
+def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,11 +1,12 @@
 """A job from a file of prompts to a file of results."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
 import msgspec
 
-from ..engine import Engine
+from ...models.model import Outline
 from ..stats import Stats
 from .batch_api import Call, answer
 from .destination import Destination
@@ -14,11 +15,23 @@ from .source import Source
 from .writing import plain_answer
 
 
+class Producer(Protocol):
+    """An engine, or a fleet of them."""
+
+    @property
+    def model(self) -> Outline: ...
+
+    @property
+    def stats(self) -> Stats: ...
+
+    def generate(self, requests: Iterable[Request]) -> Iterator[Result]: ...
+
+
 def run_file(
     source: Source,
     destination: Destination,
     job: dict[str, Any],
-    engine: Engine,
+    engine: Producer,
     on_result: Callable[[Result], None],
 ) -> Stats:
     """Generate the rows that the progress file lacks, then put all of them in order."""
@@ -53,5 +66,6 @@ def run_file(
     stats.truncated_rows += resumed.truncated_rows
     stats.prompt_tokens += resumed.prompt_tokens
     stats.output_tokens += resumed.output_tokens
+    stats.input_lines = zlib.compress(source.row_flags) if source.shard else None
     destination.finish(stats)
     return stats

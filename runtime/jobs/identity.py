@@ -19,7 +19,8 @@ def identify(source: Source, outline: Outline, options: Options) -> dict[str, An
     job = {
         "input": source.digest,
         "model": model,
-        "limit": source.limit if source.limit == len(source) else None,
+        "limit": source.limit if source.is_cut_short else None,
+        "shard": source.shard and str(source.shard),
         **vars(source.reading),
         "dtype": str(outline.dtype).removeprefix("torch."),
         **options.placement.precision,

@@ -166,8 +166,8 @@ class Progress:
 
 
 def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
-    """A job that says nothing of FP8 was run without it."""
-    return Placement().precision | stored
+    """A job that says nothing of FP8 or of a shard was run without it."""
+    return Placement().precision | {"shard": None} | stored
 
 
 def changed_settings(stored: dict[str, Any], job: dict[str, Any]) -> list[str]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import count, islice
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 from ..errors import RowError, SetupError
 from .batch_api import Call
@@ -33,11 +33,31 @@ ARRAY = "is a JSON array, but must have one object a line; convert it with `jq -
 PRETTY = "is pretty-printed JSON, but must have one object a line; convert it with `jq -c .`"
 
 
+class Shard(NamedTuple):
+    """Every `total`th row, from row `number` on. Blank lines are no rows."""
+
+    number: int
+    total: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text.strip())
+        if not found or int(found[1]) >= int(found[2]):
+            raise SetupError(f"--shard takes I/N with I from 0 to N - 1, and not {text!r}")
+        return cls(int(found[1]), int(found[2]))
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.total}"
+
+
 class Source:
     """A path of None is standard input. What cannot be read twice is kept in a temporary file."""
 
-    def __init__(self, path: Path | None, reading: Reading, limit: int | None) -> None:
-        self.reading, self.limit = reading, limit
+    def __init__(
+        self, path: Path | None, reading: Reading, limit: int | None, shard: Shard | None = None
+    ) -> None:
+        self.reading, self.limit, self.shard = reading, limit, shard
+        self.row_flags = bytearray()  # for a shard: 1 for each line that has a row, of any shard
         self.name = str(path or "standard input")
         self._path = path
         self._checksums = array("I")  # of each row, to notice an edit between the two readings
@@ -50,6 +70,8 @@ class Source:
             for number, line in self._lines():
                 digest.update(b"%d %b\n" % (number, line))
                 self._checksums.append(zlib.crc32(line))
+                if self.shard:
+                    self.row_flags += bytes(number - 1 - len(self.row_flags)) + b"\1"
             self.digest = digest.hexdigest()
             if self._checksums:
                 self._check_form()
@@ -60,15 +82,24 @@ class Source:
         self._files.close()
 
     def __len__(self) -> int:
-        return len(self._checksums)
+        return len(self._own_rows)
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self.limit == len(self._checksums)
+
+    @property
+    def _own_rows(self) -> range:
+        first, step = self.shard or (0, 1)
+        return range(first, len(self._checksums), step)
 
     def rows(self, skips: Callable[[int], bool] = lambda line: False) -> Iterator[Parsed]:
-        lines = self._lines()
-        for checksum in self._checksums:
+        lines, own = self._lines(), self._own_rows
+        for index, checksum in enumerate(self._checksums):
             number, line = next(lines, (0, b""))
             if zlib.crc32(line) != checksum or not number:
                 raise SetupError(f"{self.name} was changed while the job ran; restore it to go on")
-            if not skips(number):
+            if index in own and not skips(number):
                 row, call = parse_row(number, line, self.reading)
                 # Among Batch lines, one that cannot be read gets a Batch answer too.
                 is_stray = self._is_batch and call is None and isinstance(row, Result)
@@ -127,16 +158,18 @@ class Source:
         )
 
 
-def filled_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, bytes]]:
+def filled_lines(
+    file: IO[bytes] | gzip.GzipFile, name: str, is_limited: bool = True
+) -> Iterator[tuple[int, bytes]]:
     """Lines that are not blank, with their 1-based numbers. Only a line feed ends one.
 
     Of a line past the limit, only enough is kept to show that.
     """
     try:
         for number in count(1):
-            if not (line := file.readline(MOST_LINE_BYTES + 1)):
+            if not (line := file.readline(MOST_LINE_BYTES + 1 if is_limited else -1)):
                 return
-            if len(line) > MOST_LINE_BYTES and not line.endswith(b"\n"):
+            if is_limited and len(line) > MOST_LINE_BYTES and not line.endswith(b"\n"):
                 while (rest := file.readline(1 << 20)) and not rest.endswith(b"\n"):
                     pass
                 yield number, line

@@ -59,7 +59,7 @@ def survey(
                 note_bad(row)
 
     def sample_lengths() -> Iterator[int]:
-        for row in intake.stream(requests(), capacity.kv_cache_tokens or sys.maxsize):
+        for row in filter(None, intake.stream(requests(), capacity.kv_cache_tokens or sys.maxsize)):
             if isinstance(row, Result):
                 note_bad(row)
                 continue

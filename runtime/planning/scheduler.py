@@ -52,6 +52,10 @@ class Scheduler:
     def waiting(self) -> int:
         return len(self._waiting)
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
     def first_chunk(self, prompt: int) -> int:
         """The tokens that a sequence may take in before any leave its pages."""
         return self.pool.tokens

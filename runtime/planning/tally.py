@@ -20,7 +20,7 @@ class Tally:
         self._block_size = block_size
         self._summary_share = summary_share
         self._reads = 0.0
-        self._dense_reads = 0  # what dense decoding would have read
+        self.dense_reads = 0  # what dense decoding would have read
         self.cached_prompt_tokens = 0
         self.preemptions = 0
         self.rectifications = 0
@@ -37,7 +37,7 @@ class Tally:
 
     @property
     def read_fraction(self) -> float:
-        return self._reads / self._dense_reads if self._dense_reads else 1.0
+        return self._reads / self.dense_reads if self.dense_reads else 1.0
 
     def count(self, sequence: Sequence, span: Span) -> None:
         """Call before the span is applied. Prefill and recomputation are not decoding."""
@@ -50,7 +50,7 @@ class Tally:
             self._reads += reads
         elif span.samples and sequence.known > sequence.prompt:
             self._reads += reads
-            self._dense_reads += 0 if span.drafts else reads
+            self.dense_reads += 0 if span.drafts else reads
             if span.evicted:
                 self.sparse_tokens += 1
                 self._reads -= reads - self._full_reads(held - span.length, span.length)
@@ -66,7 +66,7 @@ class Tally:
         self.rounds += 1
         self.accepted_drafts += accepted
         self.judged_drafts += min(accepted + 1, check.drafts)
-        self._dense_reads += (accepted + 1) * self._full_reads(check.start + accepted // 2, 1)
+        self.dense_reads += (accepted + 1) * self._full_reads(check.start + accepted // 2, 1)
 
     def count_eviction(self, entries: int, survivors: int) -> None:
         """It reads all keys twice, and then the survivors' keys and values."""

@@ -8,7 +8,6 @@ import yaml
 from sparsegen.presets import shipped
 from sparsegen.runtime import SetupError
 from sparsegen.runtime.execution import indexing, packing, unpacking
-from sparsegen.runtime.execution.cache import token_bytes
 from support.checkpoints import oracle_logits, save_byte_tokenizer
 from support.engines import (
     LOSSLESS,

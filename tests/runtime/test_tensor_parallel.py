@@ -2,13 +2,15 @@
 
 import os
 import signal
+import threading
 from contextlib import closing
 
 import psutil
 import pytest
 import torch
 
-from sparsegen.runtime import Engine, Request, SetupError
+from sparsegen.runtime import Engine, Request, SetupError, devices
+from sparsegen.runtime.parallel import team
 from sparsegen.runtime.settings import Options
 from support.engines import (
     LOSSLESS,
@@ -23,6 +25,7 @@ from support.engines import (
 from support.eviction import EVICT
 from support.fp8 import save_block_scaled
 from support.network import assert_only_loopback
+from support.targets import GPU
 
 THINNING = [THIN, THIN | {"selector": "minmax"}, LOSSLESS, EVICT | {"kv_cache_tokens": 64}]
 
@@ -110,3 +113,31 @@ def test_sampling_options_work_until_a_rank_dies(tiny):
 def test_ranks_must_divide_the_heads(tiny):
     with pytest.raises(SetupError, match="these sizes can: 1, 2, 4"):
         load(tiny("llama"), tensor_parallel_size=3)
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """With one GPU, NCCL is told that the ranks are on two hosts, and joins them over loopback."""
+    if torch.cuda.device_count() < 2:
+        monkeypatch.setattr(devices, "rank_devices", lambda first, ranks: [first] * ranks)
+        monkeypatch.setattr(team, "FOLLOWER", ["env", "NCCL_HOSTID=other", *team.FOLLOWER])
+        monkeypatch.setenv("NCCL_NET", "Socket")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "mode"), [("llama", LOSSLESS), ("deepseek-v3", THIN)])
+def test_nccl_ranks_replay_graphs_until_one_dies(tiny, two_gpus, name, mode):
+    rows, before = prompts(70, 9), set(psutil.Process().children())
+    several = load(tiny(name), GPU, **mode, tensor_parallel_size=2)
+    [follower] = set(psutil.Process().children()) - before
+    expected = token_ids(load(tiny(name), GPU, **mode), rows, max_tokens=24)
+    assert token_ids(several, rows, max_tokens=24) == expected
+    assert several.stats.graph_steps > 0 < several.stats.sparse_tokens
+    assert_only_loopback([follower])
+
+    results = several.generate(Request(prompt="a", max_tokens=n) for n in (9, 400))
+    next(results)
+    follower.suspend()  # so that rank 0 is inside a collective when it dies
+    threading.Timer(1, follower.kill).start()
+    with pytest.raises(SetupError, match="rank 1 was killed"):
+        next(results)

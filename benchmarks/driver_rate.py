@@ -1,0 +1,79 @@
+"""How many rows a second one driver can feed: `gen run`'s files and Ray, with stand-in engines.
+
+python benchmarks/driver_rate.py [--rows 200000] [--replicas 4]
+
+A row has 2,000 characters of prompt. Its result has 256 tokens and 1,000 characters.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from pathlib import Path
+
+from sparsegen.cli.flags import DEFAULT_MODEL
+from sparsegen.runtime.jobs.destination import Destination
+from sparsegen.runtime.jobs.reading import Reading
+from sparsegen.runtime.jobs.rows import Request, result_of
+from sparsegen.runtime.jobs.source import Source
+from sparsegen.runtime.parallel.messages import EXCHANGE_S, Orders, Report
+from sparsegen.runtime.settings import Options
+from sparsegen.runtime.stats import Stats
+
+ROOM = 256
+
+
+class StandIn:
+    """Finishes every row within one exchange."""
+
+    def start(self, orders: Orders) -> Report:
+        self._stats = Stats(model=orders.model, mode="", settings={}, device="", backend="")
+        tokens = random.Random(0).choices(range(50_000), k=256)
+        self._answer = {"token_ids": tokens, "finish_reason": "length", "prompt_tokens": 500}
+        return Report([], ROOM, self._stats)
+
+    def exchange(self, requests: list[Request]) -> Report:
+        time.sleep(EXCHANGE_S)
+        results = [
+            result_of(row, text=(row.prompt or "")[:1000], **self._answer) for row in requests
+        ]
+        return Report(results, ROOM, self._stats)
+
+
+def main() -> None:
+    from sparsegen.runtime.devices import read_outline
+    from sparsegen.runtime.jobs.files import run_file
+    from sparsegen.runtime.parallel.cluster import Cluster
+    from sparsegen.runtime.parallel.fleet import Fleet
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=200_000)
+    parser.add_argument("--replicas", type=int, default=4)
+    asked = parser.parse_args()
+    options = Options.resolve("dense", {"device": "cpu"})
+    outline = read_outline(DEFAULT_MODEL, options.placement)
+
+    with tempfile.TemporaryDirectory() as folder:
+        prompts, results = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        with prompts.open("w") as file:
+            for row in range(asked.rows):
+                print(json.dumps({"id": f"row-{row}", "prompt": f"{row:>9} " * 200}), file=file)
+        with (
+            Source(prompts, Reading("prompt", False, None), None) as source,
+            Destination(results, prompts, overwrite=False) as destination,
+            Cluster(None, asked.replicas) as cluster,
+        ):
+            fleet = Fleet(cluster, outline, Orders.of(outline, "", options, 0, None), StandIn)
+            began, cpu = time.perf_counter(), time.process_time()
+            stats = run_file(source, destination, {}, fleet, lambda result: None)
+            seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+    print(
+        f"{stats.rows:,} rows: {stats.rows / stats.elapsed_s:,.0f} rows/s while generating, "
+        f"{stats.rows / seconds:,.0f} with the ordered file written; "
+        f"{1e6 * cpu / stats.rows:.0f} µs of the driver's CPU a row"
+    )
+
+
+if __name__ == "__main__":
+    main()
