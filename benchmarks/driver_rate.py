@@ -1,6 +1,6 @@
 """How many rows a second one driver can feed: `gen run`'s files and Ray, with stand-in engines.
 
-python benchmarks/driver_rate.py [--rows 200000] [--replicas 4]
+python benchmarks/driver_rate.py [--rows 200000] [--replicas 4] [--room 256]
 
 A row has 2,000 characters of prompt. Its result has 256 tokens and 1,000 characters.
 """
@@ -21,24 +21,23 @@ from sparsegen.runtime.parallel.messages import EXCHANGE_S, Orders, Report
 from sparsegen.runtime.settings import Options
 from sparsegen.runtime.stats import Stats
 
-ROOM = 256
-
 
 class StandIn:
-    """Finishes every row within one exchange."""
+    """Finishes every row within one exchange, and then has room for as many as its orders say."""
 
     def start(self, orders: Orders) -> Report:
         self._stats = Stats(model=orders.model, mode="", settings={}, device="", backend="")
         tokens = random.Random(0).choices(range(50_000), k=256)
         self._answer = {"token_ids": tokens, "finish_reason": "length", "prompt_tokens": 500}
-        return Report([], ROOM, self._stats)
+        self._room = orders.rows
+        return Report([], self._room, self._stats)
 
     def exchange(self, requests: list[Request]) -> Report:
         time.sleep(EXCHANGE_S)
         results = [
             result_of(row, text=(row.prompt or "")[:1000], **self._answer) for row in requests
         ]
-        return Report(results, ROOM, self._stats)
+        return Report(results, self._room, self._stats)
 
 
 def main() -> None:
@@ -50,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--replicas", type=int, default=4)
+    parser.add_argument("--room", type=int, default=256, help="rows in an exchange")
     asked = parser.parse_args()
     options = Options.resolve("dense", {"device": "cpu"})
     outline = read_outline(DEFAULT_MODEL, options.placement)
@@ -64,7 +64,9 @@ def main() -> None:
             Destination(results, prompts, overwrite=False) as destination,
             Cluster(None, asked.replicas) as cluster,
         ):
-            fleet = Fleet(cluster, outline, Orders.of(outline, "", options, 0, None), StandIn)
+            fleet = Fleet(
+                cluster, outline, Orders.of(outline, "", options, asked.room, None), StandIn
+            )
             began, cpu = time.perf_counter(), time.process_time()
             stats = run_file(source, destination, {}, fleet, lambda result: None)
             seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
