@@ -17,8 +17,8 @@ from sparsegen.runtime.jobs.destination import Destination
 from sparsegen.runtime.jobs.reading import Reading
 from sparsegen.runtime.jobs.rows import Request, result_of
 from sparsegen.runtime.jobs.source import Source
-from sparsegen.runtime.parallel.messages import EXCHANGE_S, Orders, Report
-from sparsegen.runtime.settings import Options
+from sparsegen.runtime.options import Options
+from sparsegen.runtime.parallel.messages import Orders, Report
 from sparsegen.runtime.stats import Stats
 
 
@@ -29,11 +29,11 @@ class StandIn:
         self._stats = Stats(model=orders.model, mode="", settings={}, device="", backend="")
         tokens = random.Random(0).choices(range(50_000), k=256)
         self._answer = {"token_ids": tokens, "finish_reason": "length", "prompt_tokens": 500}
-        self._room = orders.rows
+        self._room, self._exchange_s = orders.rows, orders.exchange_s
         return Report([], self._room, self._stats)
 
     def exchange(self, requests: list[Request]) -> Report:
-        time.sleep(EXCHANGE_S)
+        time.sleep(self._exchange_s)
         results = [
             result_of(row, text=(row.prompt or "")[:1000], **self._answer) for row in requests
         ]
@@ -41,8 +41,8 @@ class StandIn:
 
 
 def main() -> None:
-    from sparsegen.runtime.devices import read_outline
     from sparsegen.runtime.jobs.files import run_file
+    from sparsegen.runtime.loading import read_outline
     from sparsegen.runtime.parallel.cluster import Cluster
     from sparsegen.runtime.parallel.fleet import Fleet
 
@@ -64,9 +64,8 @@ def main() -> None:
             Destination(results, prompts, overwrite=False) as destination,
             Cluster(None, asked.replicas) as cluster,
         ):
-            fleet = Fleet(
-                cluster, outline, Orders.of(outline, "", options, asked.room, None), StandIn
-            )
+            orders = Orders.of(outline, "", options, 0, cluster)._replace(rows=asked.room)
+            fleet = Fleet(cluster, outline, orders, StandIn)
             began, cpu = time.perf_counter(), time.process_time()
             stats = run_file(source, destination, {}, fleet, lambda result: None)
             seconds, cpu = time.perf_counter() - began, time.process_time() - cpu

@@ -8,7 +8,7 @@ import json
 
 from sparsegen.cli.flags import DEFAULT_MODEL
 from sparsegen.runtime.compare.tasks import Size, Tasks
-from sparsegen.runtime.devices import read_outline
+from sparsegen.runtime.loading import read_outline
 from sparsegen.runtime.settings import Placement
 
 

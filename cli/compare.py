@@ -60,7 +60,7 @@ def compare(
         rows = _read_rows(source, score, shared)
 
         from ..runtime.compare.comparison import Comparison
-        from ..runtime.devices import read_outline
+        from ..runtime.loading import read_outline
         from ..runtime.modes import settle_modes
 
         outline = read_outline(model, arms[0].placement)

@@ -12,8 +12,8 @@ from . import flags
 if TYPE_CHECKING:
     from ..runtime.jobs.destination import Destination
     from ..runtime.jobs.source import Source
+    from ..runtime.options import Options
     from ..runtime.parallel.cluster import Cluster
-    from ..runtime.settings import Options
 
 
 @flags.with_shared
@@ -56,7 +56,7 @@ def run(
     from ..runtime.errors import SetupError
     from ..runtime.jobs.destination import Destination, beside
     from ..runtime.jobs.source import Shard, Source
-    from ..runtime.settings import Options, read_preset
+    from ..runtime.options import Options, read_preset
     from .console import reported_failures
 
     with reported_failures():
@@ -91,8 +91,8 @@ def _cluster(address: str | None, replicas: int) -> "AbstractContextManager[Clus
 
 
 def _survey(source: "Source", model: str, options: "Options") -> int:
-    from ..runtime.devices import read_outline
     from ..runtime.jobs.survey import survey
+    from ..runtime.loading import read_outline
     from .run_report import show_failure, show_survey
 
     found = survey(source, read_outline(model, options.placement), options, show_failure)
@@ -107,11 +107,11 @@ def _generate(
     options: "Options",
     cluster: "Cluster | None",
 ) -> int:
-    from ..runtime.devices import check_ranks, load_weights, read_outline
     from ..runtime.engine import Engine
     from ..runtime.generating.intake import Intake
     from ..runtime.jobs.files import run_file
     from ..runtime.jobs.identity import identify
+    from ..runtime.loading import check_ranks, load_weights, read_outline
     from ..runtime.modes import settle_mode
     from ..runtime.parallel.fleet import Fleet
     from ..runtime.parallel.messages import Orders
@@ -133,8 +133,7 @@ def _generate(
         resumed = progress.resumed.rows if progress.is_of(job) else 0
         rows = len(source) - resumed
         if cluster:
-            each = rows // cluster.replicas
-            orders = Orders.of(outline, job["model"], options, each, cluster.threads)
+            orders = Orders.of(outline, job["model"], options, rows, cluster)
             engine = Fleet(cluster, outline, orders)
         else:
             loaded = load_weights(outline, options.placement)

@@ -9,12 +9,12 @@ from .execution.cache import Cache, count_pages, entry_planes, token_bytes
 from .execution.evictor import Evictor, evictor_bytes
 from .execution.runner import Runner
 from .modes import budget_of, build_mode
+from .options import Options
 from .parallel.mirror import MirroredRunner
 from .parallel.team import Team
 from .planning.pages import PagePool
 from .planning.policies import Policy
 from .planning.scheduler import Limits
-from .settings import Options
 
 DEFAULT_LIMITS = {
     "cuda": Limits(seats=512, step_tokens=16_384, riding_tokens=384),

@@ -7,21 +7,12 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
 from ..kernels.backend import Kernels
-from ..models.checkpoint import Checkpoint
-from ..models.config import DecoderConfig
-from ..models.errors import CheckpointError
-from ..models.model import Model, Outline
-from ..models.ranks import ALONE, Ranks
 from .errors import SetupError
-from .parallel.team import Team
-from .settings import Placement
 
 
 def choose_device(name: str) -> torch.device:
@@ -53,16 +44,6 @@ def release_memory() -> None:
 
 
 @contextmanager
-def checkpoint_failures(name: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError as error:
-        raise SetupError(f"cannot load {name}: {error}") from None
-    except torch.OutOfMemoryError:
-        raise SetupError(f"the weights of {name} do not fit in the GPU's free memory") from None
-
-
-@contextmanager
 def device_failures() -> Iterator[None]:
     try:
         yield
@@ -76,35 +57,6 @@ def device_failures() -> Iterator[None]:
         raise SetupError(f"the GPU failed: {str(error).splitlines()[0]}") from error
 
 
-def read_outline(
-    name: str,
-    placement: Placement,
-    shape: dict[str, Any] | None = None,
-    device: torch.device | None = None,
-) -> Outline:
-    """With `shape`, which stands for a config.json, the weights will be random.
-
-    device: where it will run, if that is on another machine
-    """
-    device = device or choose_device(placement.device)
-    with checkpoint_failures(name):
-        if shape is not None:
-            return Outline.of_shape(name, shape, device, placement.dtype)
-        return Outline.read(Checkpoint(name, placement.revision), device, placement.dtype)
-
-
-def check_ranks(config: DecoderConfig, ranks: int) -> None:
-    def divides(size: int) -> bool:
-        return config.heads % size == 0 and 0 in (config.kv_heads % size, size % config.kv_heads)
-
-    if not divides(ranks):
-        sizes = ", ".join(map(str, filter(divides, range(1, config.heads + 1))))
-        raise SetupError(
-            f"--tensor-parallel-size {ranks} cannot share out {config.heads} query heads over "
-            f"{config.kv_heads} KV heads evenly; these sizes can: {sizes}"
-        )
-
-
 def rank_devices(first: torch.device, ranks: int) -> list[torch.device]:
     if first.type == "cpu":
         return [first] * ranks
@@ -114,27 +66,6 @@ def rank_devices(first: torch.device, ranks: int) -> list[torch.device]:
             f"but torch sees {present}"
         )
     return [torch.device("cuda", first.index + rank) for rank in range(ranks)]
-
-
-def load_weights(outline: Outline, placement: Placement) -> Model:
-    """With tensor parallelism, this starts the other ranks. They last as long as the model."""
-    if (size := placement.tensor_parallel_size) == 1:
-        return load_share(outline, placement, ALONE, outline.device)
-    check_ranks(outline.config, size)
-    if outline.checkpoint:
-        with checkpoint_failures(outline.name):
-            outline.checkpoint.weight_files()  # fetched once, for all
-    release_memory()
-    team = Team(rank_devices(outline.device, size))
-    with team.together("load", replace(outline, tokenizer=None), placement):
-        return load_share(outline, placement, team, outline.device)
-
-
-def load_share(outline: Outline, placement: Placement, ranks: Ranks, device: torch.device) -> Model:
-    kernels, quantizes = choose_kernels(placement.backend, device), placement.quantization == "fp8"
-    release_memory()
-    with device_failures(), checkpoint_failures(outline.name):
-        return Model.load(replace(outline, device=device), kernels, quantizes, ranks)
 
 
 def describe(device: torch.device) -> str:

@@ -10,17 +10,18 @@ import msgspec
 
 from ..models.model import Model
 from .assembly import assemble
-from .devices import describe, device_failures, load_weights, peak_memory, read_outline
+from .devices import describe, device_failures, peak_memory
 from .errors import SetupError
 from .generating.intake import Intake
 from .job import Job
 from .jobs.rows import Request, Result
+from .loading import load_weights, read_outline
 from .modes import budget_of, settle_mode
+from .options import Options
 from .parallel.team import Team, together
 from .planning.budget import BudgetScheduler
 from .planning.scheduler import Scheduler
 from .planning.tally import Tally
-from .settings import Options
 from .stats import Stats
 
 WARM_UP_ROWS = 32  # a smaller job starts sooner without one

@@ -12,9 +12,10 @@ from ..models.decoder import Decoder
 from .errors import SetupError, log
 from .execution.cache import entry_planes, token_bytes
 from .execution.selectors import LowBitSelector, MinMaxSelector, Selector
+from .options import Options
 from .planning.drafting import StepCosts
 from .planning.policies import Bounded, Dense, Lossless, Policy, Rectified
-from .settings import Eviction, Options
+from .settings import Eviction
 
 SELECTORS = {"lowbit": LowBitSelector, "minmax": MinMaxSelector}
 

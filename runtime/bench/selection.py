@@ -11,7 +11,7 @@ from ..errors import SetupError
 from ..jobs.reading import Reading
 from ..jobs.rows import Request, Result
 from ..jobs.source import read_all
-from ..settings import Options, check_eviction_flags
+from ..options import Options, check_eviction_flags
 from .workloads import Workload, read_workload
 
 USUAL = {"cuda": "quick-gpu", "cpu": "cpu-gpt2"}

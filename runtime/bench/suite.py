@@ -5,11 +5,13 @@ from importlib.metadata import version
 
 import torch
 
-from ..devices import choose_device, describe, load_weights
+from ..devices import choose_device, describe
 from ..engine import Engine
 from ..jobs.rows import Request
+from ..loading import load_weights
 from ..modes import settle_modes
-from ..settings import Options, Placement
+from ..options import Options
+from ..settings import Placement
 from .floor import measure_ceilings
 from .measure import PROBE_STEPS, Extras, measure
 from .report import Ceilings, Measurement, Report

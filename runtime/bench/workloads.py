@@ -8,10 +8,11 @@ from msgspec import Meta
 
 from ...models.model import Outline
 from ...presets import shipped
-from ..devices import read_outline
 from ..errors import SetupError
 from ..jobs.rows import Request
-from ..settings import Placement, Positive, Settings, read_yaml
+from ..loading import read_outline
+from ..options import read_yaml
+from ..settings import Placement, Positive, Settings
 
 # Fixed, or drawn evenly between two. As a tuple, the pair would crash msgspec 0.23.
 Length = Positive | Annotated[list[Positive], Meta(min_length=2, max_length=2)]

@@ -9,16 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from ..errors import SetupError, log
-from ..settings import (
-    Eviction,
-    Options,
-    Placement,
-    Preset,
-    Sparsity,
-    check_eviction_flags,
-    fp8_flags,
-    read_preset,
-)
+from ..options import Options, Preset, check_eviction_flags, read_preset
+from ..settings import Eviction, Placement, Sparsity, fp8_flags
 from .report import Report
 
 MOST_ARMS = 64

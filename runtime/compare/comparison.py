@@ -5,11 +5,11 @@ from typing import BinaryIO
 from msgspec.structs import replace
 
 from ...models.model import Model, Outline
-from ..devices import load_weights
 from ..engine import Engine
 from ..errors import RowError, SetupError
 from ..jobs.rows import Failure, Request, Result
-from ..settings import Options
+from ..loading import load_weights
+from ..options import Options
 from .cases import Case, read_case
 from .fidelity import DenseStates, Fidelity
 from .forcing import Script

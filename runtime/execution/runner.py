@@ -22,7 +22,7 @@ from .head import Head
 from .indexing import TokenChoice
 from .packing import Ints, Packer, Seats, Shape, packed_size, split_sections
 from .readers import PagedReader
-from .selectors import Selector
+from .selectors import Selector, refresh_summaries
 from .streams import Immediate, Queued, download, upload
 from .unpacking import Unpacker
 
@@ -195,19 +195,8 @@ class Runner:
             if steering:
                 self._head.steerer.admit(seat, steering, tokens, prompt)
         if plan.stale_blocks:
-            self._summarize(plan.stale_blocks)
-
-    def _summarize(self, stale_blocks: list[tuple[int, range]]) -> None:
-        assert self._selector, "a policy that reads sparsely comes with a selector"
-        size, stretch = self._selector.sparsity.block_size, self._selector.stretch
-        rows = [(seat, blocks.start * size, blocks.stop * size) for seat, blocks in stale_blocks]
-        seats, starts, ends = np.array(rows).T
-        firsts, stops = starts // stretch, -(-ends // stretch)
-        counts = stops - firsts
-        stretches = np.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts)
-        columns = (seats.repeat(counts), stretches, ends.repeat(counts))
-        uploaded = (self._upload(column.astype(np.int32)) for column in columns)
-        self._selector.summarize(self.cache, *uploaded)
+            assert self._selector, "a policy that reads sparsely comes with a selector"
+            refresh_summaries(self._selector, self.cache, plan.stale_blocks)
 
     def _upload(self, values: Ints) -> Tensor:
         return upload(values, self._decoder.device)

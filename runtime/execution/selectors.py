@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from ...models.config import DecoderConfig
 from ..errors import log
 from ..settings import Sparsity
 from .cache import Cache
+from .streams import upload
 
 # With fewer than 8 words to a channel, unpacked codes have to pass through shared memory.
 FAST_STRETCH_BITS = 128
@@ -31,6 +33,18 @@ class Selector(Protocol):
     def score(self, cache: Cache, layer: int, q: Tensor, queries: Queries, scale: float) -> Tensor:
         """[B, Hkv, blocks] float32. The sink and local blocks need none."""
         ...
+
+
+def refresh_summaries(selector: Selector, cache: Cache, stale: list[tuple[int, range]]) -> None:
+    """Rebuild every stretch that holds one of these blocks of these seats."""
+    size, stretch = selector.sparsity.block_size, selector.stretch
+    rows = [(seat, blocks.start * size, blocks.stop * size) for seat, blocks in stale]
+    seats, starts, ends = np.array(rows).T
+    firsts, stops = starts // stretch, -(-ends // stretch)
+    counts = stops - firsts
+    stretches = np.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts)
+    columns = (seats.repeat(counts), stretches, ends.repeat(counts))
+    selector.summarize(cache, *(upload(x.astype(np.int32), cache.table.device) for x in columns))
 
 
 class MinMaxSelector:

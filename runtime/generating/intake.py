@@ -16,7 +16,8 @@ from ..execution.cache import entry_planes, token_bytes
 from ..execution.offloading import host_tokens
 from ..jobs.rows import Request, Result, failed
 from ..modes import budget_of
-from ..settings import Options, Sampling, explain
+from ..options import Options
+from ..settings import Sampling, explain
 from .generation import Generation
 from .prompts import Prompts, check_token_ids
 

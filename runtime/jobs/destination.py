@@ -29,6 +29,7 @@ class Destination:
 
     def __init__(self, path: Path | None, source: Path | None, overwrite: bool) -> None:
         self.path, self._overwrite = path, overwrite
+        self._stdout = sys.stdout  # before Ray's is diverted
         self._progress_path = None
         if path:
             check_writable(path, source)
@@ -64,8 +65,8 @@ class Destination:
 
     def finish(self, stats: Stats) -> None:
         if self.path is None:
-            sys.stdout.buffer.writelines(self.progress.in_order())
-            sys.stdout.buffer.flush()
+            self._stdout.buffer.writelines(self.progress.in_order())
+            self._stdout.buffer.flush()
         else:
             self.replace(self.progress.job, stats, self.progress.in_order())
 

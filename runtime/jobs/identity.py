@@ -6,8 +6,8 @@ import msgspec
 from msgspec.structs import asdict
 
 from ...models.model import Outline
-from ..devices import checkpoint_failures
-from ..settings import Options
+from ..loading import checkpoint_failures
+from ..options import Options
 from .source import Source
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from ...kernels.backend import Kernels
 from ...models.model import Outline
 from ..assembly import DEFAULT_LIMITS
-from ..devices import check_ranks
 from ..execution.cache import entry_planes, token_bytes
 from ..generating.intake import Intake
+from ..loading import check_ranks
 from ..modes import budget_of, build_selector, settle_mode
-from ..settings import Options
+from ..options import Options
 from .rows import Request, Result
 from .source import Source
 

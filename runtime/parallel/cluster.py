@@ -5,8 +5,9 @@ import os
 import re
 import signal
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -116,11 +117,11 @@ def _joined(address: str) -> Iterator[None]:
 def _connected(address: str, **options: Any) -> Iterator[None]:
     import ray
 
-    try:
+    # Ray prints its troubles to standard output, which may be carrying results.
+    with redirect_stdout(sys.stderr), ExitStack() as undo:
+        undo.callback(ray.shutdown)
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
         except Exception as error:
             raise SetupError(f"cannot connect to Ray at {address}: {error}") from None
         yield
-    finally:
-        ray.shutdown()

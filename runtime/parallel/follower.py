@@ -14,12 +14,14 @@ from torch import Tensor
 from ...models.model import Outline
 from ...models.ranks import Ranks
 from ..assembly import assemble
-from ..devices import device_failures, load_share
+from ..devices import device_failures
 from ..errors import SetupError, log
 from ..execution.packing import Ints
 from ..execution.runner import Flight
+from ..loading import load_share
+from ..options import Options
 from ..planning.plan import Plan
-from ..settings import Options, Placement
+from ..settings import Placement
 from .groups import join_group
 
 

@@ -10,11 +10,12 @@ from logging.handlers import BufferingHandler
 
 import torch
 
-from ..devices import checkpoint_failures, device_failures, load_weights, read_outline
+from ..devices import device_failures
 from ..engine import Engine
 from ..errors import SetupError, log
 from ..jobs.rows import Request, Result
-from .messages import EXCHANGE_S, Orders, Report
+from ..loading import checkpoint_failures, load_weights, read_outline
+from .messages import Orders, Report
 
 IDLE_S = 0.002
 LEAST_QUEUE = 4
@@ -36,6 +37,7 @@ class Replica:
 
         self._inbox, self._outbox = deque[Request](), deque[Result]()
         self._received = self._started = 0
+        self._exchange_s = orders.exchange_s
         self._job, self._ended = self._engine.start_job(self._requests()), Future[None]()
         threading.Thread(target=self._generate, daemon=True).start()
         return self._report()._replace(warnings=tuple(r.getMessage() for r in warnings.buffer))
@@ -43,7 +45,7 @@ class Replica:
     def exchange(self, requests: list[Request]) -> Report:
         self._inbox.extend(requests)
         self._received += len(requests)
-        time.sleep(EXCHANGE_S)
+        time.sleep(self._exchange_s)
         if self._ended.done() and not self._outbox:
             self._ended.result()  # it has failed
         return self._report()

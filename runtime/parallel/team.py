@@ -18,7 +18,7 @@ from ...models.ranks import Ranks
 from ..errors import SetupError
 from .groups import join_group
 
-FOLLOWER = [sys.executable, "-m", "sparsegen.runtime.parallel.follower"]
+FOLLOWER = [sys.executable, "-P", "-m", "sparsegen.runtime.parallel.follower"]
 # A collective can fail just before the process that broke it is seen to have ended.
 DYING_S = 2.0
 

@@ -109,3 +109,10 @@ def test_eviction_shows_its_cache_and_its_cost(bench, shape):
     assert bench(*sizes, *budget, "--apart", "--compress-prompts")[0].exit_code == 0
     done, _ = bench(*sizes, *budget, "--random-cache", "--compress-prompts")
     assert (done.exit_code, "skips prefill" in done.stderr) == (2, True)
+
+
+def test_ranks_are_timed_over_a_random_cache(bench, shape):
+    sizes = ["--shape", shape, "--input-len", 100, "--output-len", 4, "--num-prompts", 2]
+    _, report = bench(*sizes, "--dense", "--random-cache", "--tensor-parallel-size", 2)
+    [result] = report["results"]
+    assert (result["settings"]["tensor_parallel_size"], result["output_tokens"]) == (2, 10)

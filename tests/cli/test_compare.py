@@ -214,3 +214,10 @@ def test_an_evicting_arm_is_saved_as_a_preset(compare, results, monkeypatch):
 def test_a_setting_that_no_arm_uses_is_refused(compare, arguments, cause):
     done, _ = compare(ROWS, *arguments)
     assert (done.exit_code, cause in " ".join(done.stderr.split())) == (2, True)
+
+
+def test_ranks_are_compared_as_one_is(compare):
+    alone, several = (compare(ROWS, *FLAGS, "--tensor-parallel-size", n)[1] for n in (1, 2))
+    expected = alone["modes"]["sparse"]["kl_mean"]
+    assert several["modes"]["sparse"]["kl_mean"] == pytest.approx(expected, rel=1e-3)
+    assert several["modes"]["sparse"]["settings"]["tensor_parallel_size"] == 2

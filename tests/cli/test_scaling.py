@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -49,7 +50,9 @@ class Job:
         code = "from sparsegen.cli.app import main; main()"
         command = [sys.executable, "-c", code, *map(str, [*self.arguments, *more])]
         partial = self.output.with_suffix(".jsonl.partial")
-        with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        with psutil.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        ) as process:
             try:
                 while not partial.exists() or partial.read_bytes().count(b"\n") < 7:
                     assert process.poll() is None, process.stderr.read()
@@ -93,8 +96,9 @@ def test_two_replicas_of_which_one_is_killed(long_job):
         assert_only_loopback([driver, *family])
         assert not named(family, "dashboard.py")  # it would call on the clouds' metadata services
         victim.kill()
-        said = driver.communicate()[1]
-    assert (driver.returncode, "a replica died" in said, "Traceback" in said) == (1, True, False)
+        printed, said = driver.communicate()
+    assert (driver.returncode, printed, "Traceback" in said) == (1, "", False)
+    assert 0 < int(re.search(r"a replica died with (\d+) rows", said)[1]) < 30  # it did not hoard
     stats = long_job.assert_same()
     assert (stats["replica_deaths"], stats["settings"]["data_parallel_size"]) == (1, 2)
     assert_all_end(family)

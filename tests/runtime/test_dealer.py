@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparsegen.runtime import Request, SetupError
-from sparsegen.runtime.devices import read_outline
 from sparsegen.runtime.jobs.rows import result_of
+from sparsegen.runtime.loading import read_outline
+from sparsegen.runtime.options import Options
 from sparsegen.runtime.parallel import fleet
 from sparsegen.runtime.parallel.cluster import Cluster
 from sparsegen.runtime.parallel.dealer import Dealer, Hand
 from sparsegen.runtime.parallel.messages import Orders, Report
 from sparsegen.runtime.parallel.replica import Replica
-from sparsegen.runtime.settings import Options
 from sparsegen.runtime.stats import Stats
 from support.engines import load, token_ids
 
@@ -58,7 +58,9 @@ def test_every_row_ends_once_and_only_killers_fail(rows, killers, replicas, acci
 def orders_for(folder, **settings):
     options = Options.resolve("dense", {"device": "cpu", **settings})
     outline = read_outline(str(folder), options.placement)
-    return outline, Orders.of(outline, outline.checkpoint.fingerprint(), options, 0, None)
+    return outline, Orders.of(
+        outline, outline.checkpoint.fingerprint(), options, 0, Cluster(None, 1)
+    )
 
 
 def test_rows_that_come_late_join_a_running_batch(tiny):

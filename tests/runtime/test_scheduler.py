@@ -7,11 +7,11 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sparsegen.runtime.options import Options
 from sparsegen.runtime.planning.drafting import Load, StepCosts, best_length
 from sparsegen.runtime.planning.plan import Read
 from sparsegen.runtime.planning.policies import Dense, Lossless, Rectified
 from sparsegen.runtime.planning.scheduler import Limits
-from sparsegen.runtime.settings import Options
 from support.fake_device import BLOCK, PAGE, PROMPTS, simulate
 
 THIN = {"block_size": BLOCK, "min_blocks": 0, "local_blocks": 1, "sink_blocks": 0}

@@ -9,9 +9,9 @@ import psutil
 import pytest
 import torch
 
-from sparsegen.runtime import Engine, Request, SetupError, devices
+from sparsegen.runtime import Engine, Request, SetupError, loading
+from sparsegen.runtime.options import Options
 from sparsegen.runtime.parallel import team
-from sparsegen.runtime.settings import Options
 from support.engines import (
     LOSSLESS,
     THIN,
@@ -119,7 +119,7 @@ def test_ranks_must_divide_the_heads(tiny):
 def two_gpus(monkeypatch):
     """With one GPU, NCCL is told that the ranks are on two hosts, and joins them over loopback."""
     if torch.cuda.device_count() < 2:
-        monkeypatch.setattr(devices, "rank_devices", lambda first, ranks: [first] * ranks)
+        monkeypatch.setattr(loading, "rank_devices", lambda first, ranks: [first] * ranks)
         monkeypatch.setattr(team, "FOLLOWER", ["env", "NCCL_HOSTID=other", *team.FOLLOWER])
         monkeypatch.setenv("NCCL_NET", "Socket")
 
