@@ -120,19 +120,8 @@ class Runner:
             self._update_tables(plan)
             self._inputs[:size].copy_(inputs[:size], non_blocking=True)
             self._unpacker = self._over_host = None
-            if plan.over_host is not None:
-                span = packer.span(plan.over_host)
-                first_row, count = span[:2].tolist()
-                lines = (self._upload(np.array([value], np.int32)) for value in span)
-                self._over_host = (
-                    slice(first_row, first_row + count),
-                    Queries(*lines, longest=count),
-                )
-            elif self._unpacks and shape.extend and not is_padded:
-                decoder, spans = self._decoder, packer.extend_spans
-                self._unpacker = Unpacker(
-                    decoder.kernels, spans, shape.tokens, self._seats, decoder.device
-                )
+            if not is_padded:
+                self._prepare_copies(plan, packer)
             if plan.scored:
                 flight.prompt_reports = download(self._forward_and_score(shape, plan))
                 stages = []
@@ -197,6 +186,17 @@ class Runner:
         if plan.stale_blocks:
             assert self._selector, "a policy that reads sparsely comes with a selector"
             refresh_summaries(self._selector, self.cache, plan.stale_blocks)
+
+    def _prepare_copies(self, plan: Plan, packer: Packer) -> None:
+        """For spans that read a passing copy of their cache, which no graph can hold."""
+        if plan.over_host is not None:
+            span = packer.span(plan.over_host)
+            first_row, count = span[:2].tolist()
+            lines = (self._upload(np.array([value], np.int32)) for value in span)
+            self._over_host = slice(first_row, first_row + count), Queries(*lines, longest=count)
+        elif self._unpacks and packer.shape.extend:
+            decoder, spans, tokens = self._decoder, packer.extend_spans, packer.shape.tokens
+            self._unpacker = Unpacker(decoder.kernels, spans, tokens, self._seats, decoder.device)
 
     def _upload(self, values: Ints) -> Tensor:
         return upload(values, self._decoder.device)

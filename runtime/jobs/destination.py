@@ -13,7 +13,7 @@ import msgspec
 
 from ..errors import SetupError
 from ..stats import Stats
-from .progress import UNREADABLE, Progress, changed_settings, with_defaults
+from .progress import UNREADABLE, Progress, changed_settings
 from .writing import check_writable, replacing, write_json
 
 BY_CONTENT = {"input": "the input's rows", "model": "the model's files"}
@@ -102,10 +102,9 @@ class Destination:
         return stats
 
     def _check_same(self, path: Path | None, stored: dict[str, Any], job: dict[str, Any]) -> None:
-        stored = with_defaults(stored)
         changes = [
-            BY_CONTENT.get(name) or f"{name} (was {_shown(stored[name])}, now {_shown(job[name])})"
-            for name in changed_settings(stored, job)
+            BY_CONTENT.get(name) or f"{name} (was {_shown(was)}, now {_shown(job[name])})"
+            for name, was in changed_settings(stored, job).items()
         ]
         if changes:
             _refuse(path, f"is of another job. What has changed: {', '.join(changes)}")

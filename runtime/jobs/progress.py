@@ -165,14 +165,11 @@ class Progress:
             os.fsync(self._file.fileno())
 
 
-def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
-    """A job that says nothing of FP8 or of a shard was run without it."""
-    return Placement().precision | {"shard": None} | stored
-
-
-def changed_settings(stored: dict[str, Any], job: dict[str, Any]) -> list[str]:
-    """One that only one side has is of another mode, or is newer than the stored file."""
-    return [name for name, value in with_defaults(stored).items() if job.get(name, value) != value]
+def changed_settings(stored: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
+    """With their stored values. One that only one side has is of another mode, or is newer."""
+    # A job that says nothing of FP8 or of a shard was run without it.
+    stored = Placement().precision | {"shard": None} | stored
+    return {name: value for name, value in stored.items() if job.get(name, value) != value}
 
 
 def _open_locked(path: Path) -> BinaryIO:

@@ -108,7 +108,7 @@ class Merger:
 
     def _add(self, file: ShardFile) -> None:
         for other in list(self._files.values())[:1]:
-            changes = changed_settings(other.job, file.job)
+            changes = list(changed_settings(other.job, file.job))
             changes += ["number of shards"] * (other.shard.total != file.shard.total)
             if changes:
                 raise SetupError(f"{other.path} and {file.path} differ in: {', '.join(changes)}")

@@ -67,8 +67,8 @@ def test_results_say_that_they_are_of_fp8(command):
 
 def test_a_job_stored_without_fp8_settings_is_not_resumed_with_them():
     stored = {"dtype": "float32"}
-    assert changed_settings(stored, stored | {"quantization": None, "kv_cache_dtype": "auto"}) == []
-    assert changed_settings(stored, stored | {"quantization": "fp8"}) == ["quantization"]
+    assert changed_settings(stored, stored | {"quantization": None, "kv_cache_dtype": "auto"}) == {}
+    assert changed_settings(stored, stored | {"quantization": "fp8"}) == {"quantization": None}
 
 
 def test_with_an_indexer_the_default_mode_is_dense(command):

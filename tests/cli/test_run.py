@@ -116,7 +116,7 @@ def test_a_printed_preset_can_be_changed_and_run(run, source, tmp_path):
     [
         (["--dense", "--sparse"], "one mode"),
         (["--dense", "--preset", "resa"], "one mode"),
-        (["--preset", "fast"], "dense, lossless, resa, sparse"),
+        (["--preset", "fast"], "dense, evict, lossless, resa, sparse"),
         (["--top-p", "1.5"], "top_p"),
         (["--block-size", "12"], "block_size"),
         (["--dtype", "int8"], "dtype"),

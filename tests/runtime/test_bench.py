@@ -57,7 +57,7 @@ def test_a_profile_counts_overlapping_kernels_once():
         "rectification": 10,
         "selection": 2,
     }
-    assert seconds == expected | {"small operations": 0}
+    assert seconds == expected | {"eviction": 0, "small operations": 0}
 
 
 def test_floors_of_experts_and_the_indexer_by_hand():

@@ -1,4 +1,4 @@
-"""Grouped attention, block selection and the other kernels, at the sizes of the 7b shape."""
+"""Grouped attention, selection, eviction and the other kernels, at the sizes of the 7b shape."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,7 +6,8 @@ from functools import partial
 import torch
 
 from ....kernels.backend import Kernels
-from ....kernels.layout import Drafts, Draws, KeyCodes, Norm
+from ....kernels.layout import Ballot, Drafts, Draws, KeyCodes, Norm
+from ...settings import USUAL_INTERVAL, USUAL_WINDOW
 from .problems import PAGE, Call, Case, Heads, Problem, Rig
 
 HEADS, KV_HEADS, DIM, HIDDEN, MLP, VOCABULARY = 28, 4, 128, 3584, 18944, 152_064
@@ -15,6 +16,7 @@ BLOCK, BITS = 16, 2
 LAYOUT = BLOCK, 1, 2  # and the sink and local blocks
 DECODE_SIZES = {"cuda": [(14, 65_536), (64, 16_384), (256, 1024)], "cpu": [(4, 4096)]}
 PREFILL_TOKENS = {"cuda": 16_384, "cpu": 512}
+EVICTION_SIZES = {"cuda": (256, 2048), "cpu": (4, 512)}
 
 
 def cases(rig: Rig) -> Iterator[tuple[str, Iterator[Case]]]:
@@ -26,6 +28,8 @@ def cases(rig: Rig) -> Iterator[tuple[str, Iterator[Case]]]:
     moved, flops = 2 * problem.q.nbytes + problem.cache_bytes, 2 * HEADS * DIM * tokens**2
     prefill: Case = ("causal prefill", [problem.call(rig.kernels.extend)], moved, flops)
     yield f"1 x {tokens:,}", iter([prefill])
+    rows, budget = EVICTION_SIZES[rig.device.type]
+    yield f"{rows} x {budget:,}", _eviction(rig, rows, budget)
 
 
 def _attention(rig: Rig, rows: int, length: int) -> Iterator[Case]:
@@ -86,6 +90,25 @@ def _lowbit_calls(kernels: Kernels, problem: Problem) -> tuple[Call, Call]:
         partial(kernels.encode_keys, kv.k[None], layers, kv.table, seats, stretches, ends, scales),
         partial(kernels.score_codes, q, kv, layer, problem.queries, problem.scale, *LAYOUT),
     )
+
+
+def _eviction(rig: Rig, rows: int, budget: int) -> Iterator[Case]:
+    kernels, problem = rig.kernels, rig.problem(GROUPED, rows, budget, USUAL_WINDOW)
+    kv, key_bytes = problem.kv, problem.cache_bytes // 2
+    q, scales = problem.q.unflatten(0, (rows, -1)), torch.full((rows,), problem.scale)
+    ballot = Ballot.blank(q, scales.to(rig.device), KV_HEADS, range(budget), pools_mean=False)
+    flops = 2 * HEADS * DIM * USUAL_WINDOW * rows * budget
+    yield "eviction totals", [partial(kernels.total_keys, ballot, kv, 0)], key_bytes, flops
+    yield "eviction weights", [partial(kernels.weigh_keys, ballot, kv, 0)], key_bytes, flops
+    scores = torch.empty_like(ballot.attention)
+    blend = partial(kernels.blend_scores, ballot, scores, 0.1, 21)
+    yield "eviction scores", [blend], 3 * scores.nbytes, 0
+
+    latest = torch.arange(USUAL_INTERVAL, budget, device=rig.device)
+    slots = (kv.table[:, latest // PAGE] * PAGE + latest % PAGE).int()
+    slots = slots[:, None].expand(-1, KV_HEADS, -1).contiguous()
+    move = partial(kernels.move_entries, kv.k, slots, 0, kv.k, kv.table)
+    yield "compaction of keys", [move], 2 * kv.k.nbytes * len(latest) // budget, 0
 
 
 def _layer(rig: Rig, rows: int) -> Iterator[Case]:
