@@ -37,6 +37,9 @@ class Job:
         self.source, self.output = write_rows(folder / "in.jsonl", *lines), folder / "in.out.jsonl"
         self.arguments = ["run", self.source, "-m", model, "--device", "cpu", *SPARSE]
         self.arguments += ["--temperature", 0.9, "--max-num-seqs", 3]
+
+    def run_alone(self):
+        folder = self.source.parent
         assert self.run("-o", folder / "one.jsonl").exit_code == 1
         self.expected = (folder / "one.jsonl").read_bytes()
         self.expected_stats = json.loads((folder / "one.stats.json").read_text())
@@ -90,6 +93,7 @@ def assert_all_end(processes):
 
 
 def test_two_replicas_of_which_one_is_killed(long_job):
+    long_job.run_alone()
     with long_job.started("--data-parallel-size", 2) as driver:
         family = driver.children(recursive=True)
         victim, _ = named(family, "ray::Replica")
@@ -105,6 +109,7 @@ def test_two_replicas_of_which_one_is_killed(long_job):
 
 
 def test_a_dead_rank_ends_the_job_and_replicas_of_ranks_go_on(long_job, monkeypatch):
+    long_job.run_alone()
     with long_job.started("--tensor-parallel-size", 2) as leader:
         [follower] = leader.children()
         follower.kill()
@@ -159,6 +164,7 @@ def test_a_dead_address_is_refused(run, tmp_path):
 @pytest.fixture
 def sharded(tiny, tmp_path):
     job = Job(tmp_path, tiny("llama"), rows=8, longest=12)
+    job.run_alone()
     assert [job.run("--shard", f"{index}/3").exit_code for index in range(3)] == [0, 0, 1]
     return job, sorted(tmp_path.glob("in.out.shard-*.jsonl"))
 

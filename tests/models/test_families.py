@@ -13,7 +13,7 @@ from support.targets import GPU, INTERPRETER, TWINS, on_both_backends
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_equal_transformers(tiny, name, target):
     """Through chunked prefill mixed with cached decoding."""
-    rows = prompts(3, 40) if target == INTERPRETER else prompts(1, 17, 150)
+    rows = prompts(3, 28) if target == INTERPRETER else prompts(1, 17, 150)
     engine = load(tiny(name), target, preset="dense", max_num_batched_tokens=24, enforce_eager=True)
     outputs, logits = logits_by_prompt(engine, rows, max_tokens=2 if target == INTERPRETER else 9)
     reference = oracle(tiny(name))

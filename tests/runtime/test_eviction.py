@@ -78,10 +78,11 @@ def test_logits_are_those_of_attention_to_the_survivors(tiny, target, name, sett
 def test_a_budget_above_the_length_is_dense(tiny, target):
     rows = rows_that_share_a_prefix(temperature=0.8)
     dense = token_ids(load(tiny("llama"), target, preset="dense"), rows)
-    for budget in (184, 10**6):  # the longest row caches 184 tokens
+    longest = max(len(row.prompt_token_ids) + row.max_tokens - 1 for row in rows)
+    for budget in (longest, 10**6):
         engine = load(tiny("llama"), target, **EVICT | {"kv_budget": budget})
         assert token_ids(engine, rows) == dense
-        assert (engine.stats.evictions, engine.stats.peak_row_tokens) == (0, 184)
+        assert (engine.stats.evictions, engine.stats.peak_row_tokens) == (0, longest)
     assert token_ids(load(tiny("llama"), target, **EVICT), rows) != dense
 
 

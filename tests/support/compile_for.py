@@ -1,4 +1,4 @@
-"""Compile every kernel for a card that is not here: `python compile_for.py 90`.
+"""Compile the kernels for a card that is not here: `python compile_for.py 90`.
 
 The wrappers are called as usual, on CPU tensors, with a driver that only names the target.
 """
@@ -29,6 +29,7 @@ from sparsegen.kernels.triton_ops import launch
 
 CARDS = {
     80: launch.Card(80, 108, 163 * 1024),
+    86: launch.Card(86, 84, 99 * 1024),
     89: launch.Card(89, 128, 99 * 1024),
     90: launch.Card(90, 132, 227 * 1024),
 }
@@ -43,6 +44,7 @@ def pretend(card):
         get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
     )
     triton.runtime.driver.set_active(driver)
+    torch.nn.functional.linear = lambda x, weight, bias: x.new_empty(len(x), len(weight))
     binaries, run = [], JITFunction.run
     JITFunction.run = lambda kernel, *args, warmup, **options: binaries.append(
         run(kernel, *args, warmup=True, **options)
@@ -61,19 +63,20 @@ def attention_arguments(heads, kv_heads, dim, value_dim, dtype):
     return q, PagedKV(k, v, ints(4, 4)), Queries(*ints(4, 4), longest=8), out, 1.0
 
 
-def call_plain():
-    half = torch.bfloat16
+def call_attention():
     for shape in [
-        (128, 1, 576, 512, half),
+        (28, 4, 128, 128, torch.bfloat16),
+        (128, 1, 576, 512, torch.bfloat16),
         (4, 4, 13, 13, torch.float16),
         (4, 2, 128, 128, torch.float32),
     ]:
         ops.decode(*attention_arguments(*shape))
         ops.extend(*attention_arguments(*shape))
 
+
+def call_plain():
+    half = torch.bfloat16
     q, kv, queries, *_ = arguments = attention_arguments(28, 4, 128, 128, half)
-    ops.decode(*arguments)
-    ops.extend(*arguments)
     ops.extend(*arguments, window=9, mask=Mask(ints(9).bool(), ints(4).long()))
     ops.short_pass(*arguments)
     bounds = torch.zeros(4, 4, 4, 256, dtype=half)
@@ -164,12 +167,14 @@ def call_eviction():
     ops.blend_scores(ballot, torch.zeros(4, 4, 256), 0.1, 7)
 
 
+# Beside sm_86, an A100 differs in attention's tiles, and Ada in its instructions for FP8.
+SOME_CALLS = {80: [call_attention], 89: [call_fp8]}
+ALL_CALLS = [call_attention, call_plain, call_fp8, call_deepseek, call_eviction]
+
 if __name__ == "__main__":
     card = CARDS[int(sys.argv[1])]
     binaries = pretend(card)
-    call_plain()
-    call_fp8()
-    call_deepseek()
-    call_eviction()
+    for call in SOME_CALLS.get(card.capability, ALL_CALLS):
+        call()
     for binary in binaries:
         print(binary.name, binary.metadata.shared, card.shared_bytes)

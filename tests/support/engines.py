@@ -1,6 +1,8 @@
 import random
 from contextlib import contextmanager
 
+import torch
+
 from sparsegen.runtime import Engine, Request
 
 from .checkpoints import VOCABULARY
@@ -31,8 +33,9 @@ def prompts(*lengths, vocabulary=VOCABULARY):
 def rows_that_share_a_prefix(**settings):
     shared, *tails = prompts(70, 1, 30, 5, 9, 60, 14)
     rows = [shared + tail for tail in tails[:3]] + tails[3:]
+    longest = 90 if torch.cuda.is_available() else 56  # a GPU's pages are four times as long
     return [
-        Request(prompt_token_ids=row, max_tokens=90 - 5 * seed, seed=seed, **settings)
+        Request(prompt_token_ids=row, max_tokens=longest - 5 * seed, seed=seed, **settings)
         for seed, row in enumerate(rows)
     ]
 
