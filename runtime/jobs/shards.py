@@ -1,11 +1,10 @@
 """A job dealt out row by row to the tasks of a job array, and their results joined again."""
 
-import gzip
 import re
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
-from itertools import compress, count
+from itertools import compress, count, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from ..errors import SetupError, log
 from ..stats import Stats, merge_stats
 from .destination import Destination, beside, digest_of
 from .progress import UNREADABLE, changed_settings
-from .source import Shard, filled_lines
+from .source import Shard, filled_lines, open_rows
 
 SUFFIX = r"\.shard-\d+-of-\d+(?=\.jsonl(\.gz)?$)"
 NAMED_LINES = 20
@@ -46,7 +45,7 @@ class ShardFile:
 
     def results(self) -> Generator[tuple[int, bytes], None, None]:
         """Each with its input line. One that cannot be read is left out, and so will be missed."""
-        with (gzip.open if self.path.suffix.lower() == ".gz" else open)(self.path, "rb") as file:
+        with open_rows(self.path) as file:
             last = 0
             for _, result in filled_lines(file, str(self.path), is_limited=False):
                 with suppress(*UNREADABLE, ValueError):
@@ -101,9 +100,14 @@ class Merger:
         stats.rows = sum(self._first.row_flags) - missing
         job = self._first.job | {"shard": "some" if missing else None}
         with Destination(output, None, overwrite) as destination:
-            if destination.claim(job) is None or missing:
-                results = (result for _, _, result in self._in_order() if result)
+            results = (result for _, _, result in self._in_order() if result)
+            if destination.claim(job) is None:
                 destination.replace(job, stats, results)
+            elif not _holds(output, results):  # a shard was run again, or edited
+                raise SetupError(
+                    f"{output} has other results than these shards; pass --overwrite to replace "
+                    "it, or change -o"
+                )
         return stats
 
     def _add(self, file: ShardFile) -> None:
@@ -131,3 +135,8 @@ class Merger:
                 if head:
                     path = self._files[number].path
                     raise SetupError(f"{path} has line {head[0]:,}, which is not of its shard")
+
+
+def _holds(path: Path, results: Iterable[bytes]) -> bool:
+    with open_rows(path) as file:
+        return all(old == new for old, new in zip_longest(file, results))

@@ -111,8 +111,7 @@ class Source:
             raise SetupError(f"{path} is a folder; give a JSONL file")
         if path and not path.exists():
             raise SetupError(f"{path} does not exist")
-        opener = gzip.open if path and path.suffix.lower() == ".gz" else open
-        file: Any = files.enter_context(opener(path, "rb")) if path else sys.stdin.buffer
+        file: Any = files.enter_context(open_rows(path)) if path else sys.stdin.buffer
         if path and path.is_file():
             return file
         spool, last = files.enter_context(tempfile.TemporaryFile()), 1  # noqa: SIM115
@@ -156,6 +155,10 @@ class Source:
             f"{self.name} has no row: {first_error}. It must have one object a line (`jq -c .` "
             "converts pretty-printed JSON), and be named .gz if it is compressed"
         )
+
+
+def open_rows(path: Path) -> IO[bytes] | gzip.GzipFile:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
 def filled_lines(

@@ -198,6 +198,19 @@ def test_a_merge_names_the_rows_that_are_missing(sharded):
     job.assert_same()
 
 
+def test_a_second_merge_neither_drops_rows_nor_passes_old_ones_off(sharded):
+    job, shards = sharded
+    assert [gen("merge", *shards).exit_code for _ in range(2)] == [1, 1]
+    shards[0].write_bytes(shards[0].read_bytes().replace(b'"text":"', b'"text":"mended'))
+    done = gen("merge", *shards)
+    assert (done.exit_code, "other results than these shards" in done.stderr) == (2, True)
+    job.assert_same()
+
+    gen("merge", *shards[:2], "--allow-missing", "--overwrite")
+    assert gen("merge", shards[0], "--allow-missing").exit_code == 2
+    assert (len(read_rows(job.output)), b"mended" in job.output.read_bytes()) == (8, True)
+
+
 def test_a_merge_refuses_what_does_not_belong(sharded, tmp_path):
     job, shards = sharded
     job.run("--shard", "2/3", "--seed", 1, "-o", tmp_path / "seed.jsonl")
