@@ -72,6 +72,10 @@ def call_attention():
     ]:
         ops.decode(*attention_arguments(*shape))
         ops.extend(*attention_arguments(*shape))
+    ops.decode(*attention_arguments(16, 1, 576, 512, torch.bfloat16))
+    ops.extend(*attention_arguments(8, 8, 192, 128, torch.bfloat16))
+    q, kv, queries, _, scale = attention_arguments(128, 1, 576, 512, torch.bfloat16)
+    ops.attend_in_part(q, kv, queries, scale, causal=False)
 
 
 def call_plain():
@@ -118,6 +122,7 @@ def call_fp8():
     ops.rotate_and_cache(q, kv, ints(32), torch.zeros(32, 128), None)
     ops.decode(q, kv, queries, out, scale)
     ops.short_pass(q, kv, queries, out, scale)
+    evict(28, 4, 128, 128, torch.bfloat16, window=64, is_fp8=True)
     layer = fp8_layer(512, 1088)
     ops.linear_in_parts(torch.zeros(14, 1024).bfloat16(), fp8_layer(512, 1024))
     for tokens in (14, 448, 4096):
@@ -126,12 +131,10 @@ def call_fp8():
 
 def call_deepseek():
     half = torch.bfloat16
-    q, kv, queries, out, scale = attention_arguments(16, 1, 576, 512, half)
+    q, kv, queries, out, _ = attention_arguments(16, 1, 576, 512, half)
     norm, angles = Norm(out[0, 0], None, 1e-6), torch.zeros(32, 64)
     ops.rotate_and_cache_row(q, q[:, 0], norm, kv, ints(32), angles)
-    ops.decode(q, kv, queries, out, scale)
     ops.score_codes(q, kv, KeyCodes(kv.k.short(), kv.k.half(), 2, 64), queries, 1.0, 16, 1, 2)
-    ops.extend(*attention_arguments(8, 8, 192, 128, half))
     q, kv, *_ = attention_arguments(64, 1, 128, 128, half)
     ops.top_tokens(ops.score_tokens(q, q[..., 0], kv, queries, 8), kv, queries, ints(4), 8)
     stacks = (
@@ -145,25 +148,25 @@ def call_deepseek():
     ops.mix_experts(torch.zeros(tokens, 256, dtype=half), *stacks, routes, "silu")
 
 
+def evict(*shape, window, is_fp8=False):
+    q, kv, queries, _, scale = attention_arguments(*shape)
+    if is_fp8:
+        scales = kv.k[..., :1].float()
+        kv = PagedKV(kv.k.byte(), kv.k.byte(), kv.table, scales, scales)
+    latest = q.new_zeros(4, window, *q.shape[1:])
+    ballot = Ballot.blank(latest, torch.zeros(4), shape[1], range(4, 200), is_fp8)
+    ops.total_keys(ballot, kv, 0)
+    ops.weigh_keys(ballot, kv, 0)
+    ops.move_entries(kv.k, ints(4, shape[1], 100), 0, kv.k, kv.table)
+    ops.remember_queries(q, ints(32), q)
+    ops.attend_in_part(q, kv, queries, scale, causal=is_fp8)
+    return ballot
+
+
 def call_eviction():
-    half = torch.bfloat16
-    for *shape, window, is_fp8 in [
-        (16, 8, 128, 128, half, 32, False),
-        (28, 4, 128, 128, half, 64, True),
-        (128, 1, 576, 512, half, 64, False),
-        (4, 4, 13, 13, torch.float32, 5, False),
-    ]:
-        q, kv, queries, _, scale = attention_arguments(*shape)
-        if is_fp8:
-            scales = kv.k[..., :1].float()
-            kv = PagedKV(kv.k.byte(), kv.k.byte(), kv.table, scales, scales)
-        latest = q.new_zeros(4, window, *q.shape[1:])
-        ballot = Ballot.blank(latest, torch.zeros(4), shape[1], range(4, 200), is_fp8)
-        ops.total_keys(ballot, kv, 0)
-        ops.weigh_keys(ballot, kv, 0)
-        ops.move_entries(kv.k, ints(4, shape[1], 100), 0, kv.k, kv.table)
-        ops.remember_queries(q, ints(32), q)
-        ops.attend_in_part(q, kv, queries, scale, causal=is_fp8)
+    evict(16, 8, 128, 128, torch.bfloat16, window=32)
+    evict(128, 1, 576, 512, torch.bfloat16, window=64)
+    ballot = evict(4, 4, 13, 13, torch.float32, window=5)
     ops.blend_scores(ballot, torch.zeros(4, 4, 256), 0.1, 7)
 
 
