@@ -30,8 +30,8 @@ def ours(problem: Problem, attention: Callable[..., None]) -> Call:
 def flashinfer_decode(problem: Problem, page_size: int) -> Call:
     rows, pieces = len(problem.q), PAGE // page_size
     k, v = (
-        plane.unflatten(2, (pieces, page_size)).transpose(1, 2).flatten(0, 1).contiguous()
-        for plane in (problem.kv.k, problem.kv.v)
+        tensor.unflatten(2, (pieces, page_size)).transpose(1, 2).flatten(0, 1).contiguous()
+        for tensor in (problem.kv.k, problem.kv.v)
     )
     count = partial(torch.arange, dtype=torch.int32, device=DEVICE)
     pages = (problem.kv.table[..., None] * pieces + count(pieces)).flatten(1)
@@ -48,7 +48,7 @@ def flashinfer_decode(problem: Problem, page_size: int) -> Call:
 def cudnn(problem: Problem) -> Call:
     """On a contiguous copy of the cache, which is not timed."""
     kv, rows = problem.kv, len(problem.queries)
-    k, v = (plane[kv.table].transpose(1, 2).flatten(2, 3) for plane in (kv.k, kv.v))
+    k, v = (tensor[kv.table].transpose(1, 2).flatten(2, 3) for tensor in (kv.k, kv.v))
     q = problem.q.unflatten(0, (rows, -1)).transpose(1, 2)
 
     def attend() -> Tensor:

@@ -13,23 +13,23 @@ import time
 from pathlib import Path
 
 from sparsegen.cli.flags import DEFAULT_MODEL
-from sparsegen.runtime.jobs.destination import Destination
-from sparsegen.runtime.jobs.reading import Reading
-from sparsegen.runtime.jobs.rows import Request, result_of
-from sparsegen.runtime.jobs.source import Source
-from sparsegen.runtime.options import Options
-from sparsegen.runtime.parallel.messages import Orders, Report
-from sparsegen.runtime.stats import Stats
+from sparsegen.runtime.config.options import Options
+from sparsegen.runtime.engine.stats import Stats
+from sparsegen.runtime.io.destination import Destination
+from sparsegen.runtime.io.reading import Reading
+from sparsegen.runtime.io.source import Source
+from sparsegen.runtime.parallel.replicas.messages import ReplicaConfig, Report
+from sparsegen.runtime.requests.rows import Request, result_of
 
 
 class StandIn:
-    """Finishes every row within one exchange, and then has room for as many as its orders say."""
+    """Finishes every row within one exchange, and then has room for as many as its config says."""
 
-    def start(self, orders: Orders) -> Report:
-        self._stats = Stats(model=orders.model, mode="", settings={}, device="", backend="")
+    def start(self, config: ReplicaConfig) -> Report:
+        self._stats = Stats(model=config.model, mode="", settings={}, device="", backend="")
         tokens = random.Random(0).choices(range(50_000), k=256)
         self._answer = {"token_ids": tokens, "finish_reason": "length", "prompt_tokens": 500}
-        self._room, self._exchange_s = orders.rows, orders.exchange_s
+        self._room, self._exchange_s = config.rows, config.exchange_s
         return Report([], self._room, self._stats)
 
     def exchange(self, requests: list[Request]) -> Report:
@@ -41,10 +41,10 @@ class StandIn:
 
 
 def main() -> None:
-    from sparsegen.runtime.jobs.files import run_file
-    from sparsegen.runtime.loading import read_outline
-    from sparsegen.runtime.parallel.cluster import Cluster
-    from sparsegen.runtime.parallel.fleet import Fleet
+    from sparsegen.runtime.engine.loading import read_outline
+    from sparsegen.runtime.io.job import run_file
+    from sparsegen.runtime.parallel.replicas.cluster import Cluster
+    from sparsegen.runtime.parallel.replicas.pool import ReplicaPool
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=200_000)
@@ -64,10 +64,10 @@ def main() -> None:
             Destination(results, prompts, overwrite=False) as destination,
             Cluster(None, asked.replicas) as cluster,
         ):
-            orders = Orders.of(outline, "", options, 0, cluster)._replace(rows=asked.room)
-            fleet = Fleet(cluster, outline, orders, StandIn)
+            config = ReplicaConfig.of(outline, "", options, 0, cluster)._replace(rows=asked.room)
+            pool = ReplicaPool(cluster, outline, config, StandIn)
             began, cpu = time.perf_counter(), time.process_time()
-            stats = run_file(source, destination, {}, fleet, lambda result: None)
+            stats = run_file(source, destination, {}, pool, lambda result: None)
             seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
     print(
         f"{stats.rows:,} rows: {stats.rows / stats.elapsed_s:,.0f} rows/s while generating, "

@@ -8,8 +8,8 @@ import json
 
 from sparsegen.cli.flags import DEFAULT_MODEL
 from sparsegen.runtime.compare.tasks import Size, Tasks
-from sparsegen.runtime.loading import read_outline
-from sparsegen.runtime.settings import Placement
+from sparsegen.runtime.config.settings import Placement
+from sparsegen.runtime.engine.loading import read_outline
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from sparsegen.models.families import parse_config
 from sparsegen.models.loader import Loader
 from sparsegen.models.tensors import random_tensors
 from sparsegen.presets import shipped
-from sparsegen.runtime.devices import choose_device
+from sparsegen.runtime.worker.devices import choose_device
 
 
 def read_shape(name: str) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def bench(
     """Measure speed, in --dense and --sparse unless modes or presets are named."""
     from ..runtime.bench.measure import Extras
     from ..runtime.bench.selection import Choice
-    from ..runtime.reports import check_destinations
+    from ..runtime.io.reports import check_destinations
     from .bench_report import run_and_report
     from .console import reported_failures
 

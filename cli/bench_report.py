@@ -9,10 +9,10 @@ from ..runtime.bench.report import Report
 from ..runtime.bench.selection import Choice
 from ..runtime.bench.suite import measure_modes, new_report
 from ..runtime.bench.workloads import Workload
-from ..runtime.devices import choose_device
+from ..runtime.config.settings import fp8_flags
 from ..runtime.errors import SetupError
-from ..runtime.jobs.writing import write_json
-from ..runtime.settings import fp8_flags
+from ..runtime.io.writing import write_json
+from ..runtime.worker.devices import choose_device
 from .console import printable, say
 from .tables import number, report_console, table
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from . import flags
 
 if TYPE_CHECKING:
-    from ..runtime.jobs.rows import Request, Result
+    from ..runtime.requests.rows import Request, Result
 
 DEFAULT_PRESET = Path("tuned.yaml")
 
@@ -46,9 +46,9 @@ def compare(
     """Set modes against dense decoding, in speed and quality. The default is --sparse."""
     from ..runtime.compare import arms as arming
     from ..runtime.compare.plot import save_plot
-    from ..runtime.jobs.writing import write_json
-    from ..runtime.reports import check_destinations
-    from ..runtime.settings import fp8_flags
+    from ..runtime.config.settings import fp8_flags
+    from ..runtime.io.reports import check_destinations
+    from ..runtime.io.writing import write_json
     from .compare_report import show
     from .console import reported_failures, say
 
@@ -60,8 +60,8 @@ def compare(
         rows = _read_rows(source, score, shared)
 
         from ..runtime.compare.comparison import Comparison
-        from ..runtime.loading import read_outline
-        from ..runtime.modes import settle_modes
+        from ..runtime.engine.loading import read_outline
+        from ..runtime.modes.table import settle_modes
 
         outline = read_outline(model, arms[0].placement)
         dense, *others = settle_modes(arms, outline.config)
@@ -114,7 +114,7 @@ def _read_rows(
 ) -> "list[Request | Result] | None":
     from ..runtime.compare.scoring import RULES
     from ..runtime.errors import SetupError
-    from ..runtime.jobs.source import read_all
+    from ..runtime.io.source import read_all
 
     if rule is not None and rule not in RULES:
         raise SetupError(f"--score is one of {', '.join(RULES)}, not {rule!r}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..runtime.compare.report import Interval, Outcome, Report
-from ..runtime.settings import fp8_flags
+from ..runtime.config.settings import fp8_flags
 from .console import printable, say
 from .tables import number, report_console, table
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 if TYPE_CHECKING:
-    from ..runtime.jobs.reading import Reading
+    from ..runtime.io.reading import Reading
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -108,7 +108,7 @@ def with_shared(command: Callable[..., None]) -> Callable[..., None]:
 
 def engine_settings(shared: dict[str, Any]) -> dict[str, Any]:
     """Those of the shared flags that are the engine's settings and were given."""
-    from ..runtime.settings import SETTING_NAMES
+    from ..runtime.config.settings import SETTING_NAMES
 
     given = {name: value for name, value in shared.items() if value is not None}
     given["prefix_caching"] = not shared["no_prefix_caching"]
@@ -121,6 +121,6 @@ def chosen_presets(shared: dict[str, Any]) -> list[str]:
 
 
 def reading(shared: dict[str, Any]) -> "Reading":
-    from ..runtime.jobs.reading import Reading
+    from ..runtime.io.reading import Reading
 
     return Reading(shared["prompt_field"] or "prompt", bool(shared["chat"]), shared["system"])

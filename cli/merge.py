@@ -20,7 +20,7 @@ def merge(
 ) -> None:
     """Join the results of `gen run --shard`, in input order."""
     from ..runtime.errors import SetupError
-    from ..runtime.jobs.shards import Merger
+    from ..runtime.io.shards import Merger
     from .console import reported_failures, say
 
     with reported_failures():

@@ -11,7 +11,7 @@ def presets(
     name: Annotated[str | None, typer.Argument(help="Print this one as YAML.")] = None,
 ) -> None:
     """List the decoding presets, or print one to copy and change."""
-    from ..runtime.options import read_preset
+    from ..runtime.config.options import read_preset
     from .console import reported_failures
 
     files = shipped("decoding")

@@ -8,9 +8,9 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from ..runtime.jobs.files import Producer
-from ..runtime.jobs.progress import Progress
-from ..runtime.jobs.rows import Result
+from ..runtime.io.job import Producer
+from ..runtime.io.progress import Progress
+from ..runtime.requests.rows import Result
 from .console import console, say
 from .run_report import show_failure
 

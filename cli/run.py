@@ -10,10 +10,10 @@ import typer
 from . import flags
 
 if TYPE_CHECKING:
-    from ..runtime.jobs.destination import Destination
-    from ..runtime.jobs.source import Source
-    from ..runtime.options import Options
-    from ..runtime.parallel.cluster import Cluster
+    from ..runtime.config.options import Options
+    from ..runtime.io.destination import Destination
+    from ..runtime.io.source import Source
+    from ..runtime.parallel.replicas.cluster import Cluster
 
 
 @flags.with_shared
@@ -53,10 +53,10 @@ def run(
 
     After any interruption, the same command goes on where it stopped.
     """
+    from ..runtime.config.options import Options, read_preset
     from ..runtime.errors import SetupError
-    from ..runtime.jobs.destination import Destination, beside
-    from ..runtime.jobs.source import Shard, Source
-    from ..runtime.options import Options, read_preset
+    from ..runtime.io.destination import Destination, beside
+    from ..runtime.io.source import Shard, Source
     from .console import reported_failures
 
     with reported_failures():
@@ -85,14 +85,14 @@ def run(
 def _cluster(address: str | None, replicas: int) -> "AbstractContextManager[Cluster | None]":
     if replicas == 1 and address is None:
         return nullcontext()
-    from ..runtime.parallel.cluster import Cluster
+    from ..runtime.parallel.replicas.cluster import Cluster
 
     return Cluster(address, replicas)
 
 
 def _survey(source: "Source", model: str, options: "Options") -> int:
-    from ..runtime.jobs.survey import survey
-    from ..runtime.loading import read_outline
+    from ..runtime.engine.loading import read_outline
+    from ..runtime.io.survey import survey
     from .run_report import show_failure, show_survey
 
     found = survey(source, read_outline(model, options.placement), options, show_failure)
@@ -107,14 +107,14 @@ def _generate(
     options: "Options",
     cluster: "Cluster | None",
 ) -> int:
-    from ..runtime.engine import Engine
-    from ..runtime.generating.intake import Intake
-    from ..runtime.jobs.files import run_file
-    from ..runtime.jobs.identity import identify
-    from ..runtime.loading import check_ranks, load_weights, read_outline
-    from ..runtime.modes import settle_mode
-    from ..runtime.parallel.fleet import Fleet
-    from ..runtime.parallel.messages import Orders
+    from ..runtime.engine.core import Engine
+    from ..runtime.engine.loading import check_ranks, load_weights, read_outline
+    from ..runtime.io.identity import identify
+    from ..runtime.io.job import run_file
+    from ..runtime.modes.table import settle_mode
+    from ..runtime.parallel.replicas.messages import ReplicaConfig
+    from ..runtime.parallel.replicas.pool import ReplicaPool
+    from ..runtime.requests.intake import Intake
     from .console import console
     from .progress import RunDisplay
     from .run_report import show_finished, show_summary
@@ -133,8 +133,8 @@ def _generate(
         resumed = progress.resumed.rows if progress.is_of(job) else 0
         rows = len(source) - resumed
         if cluster:
-            orders = Orders.of(outline, job["model"], options, rows, cluster)
-            engine = Fleet(cluster, outline, orders)
+            config = ReplicaConfig.of(outline, job["model"], options, rows, cluster)
+            engine = ReplicaPool(cluster, outline, config)
         else:
             loaded = load_weights(outline, options.placement)
             engine = Engine(loaded, options, time.perf_counter() - began)

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from ..runtime.jobs.rows import Result
-from ..runtime.jobs.survey import Survey
-from ..runtime.settings import fp8_flags
-from ..runtime.stats import Stats
+from ..runtime.config.settings import fp8_flags
+from ..runtime.engine.stats import Stats
+from ..runtime.io.survey import Survey
+from ..runtime.requests.rows import Result
 from .console import say
 
 
@@ -32,7 +32,7 @@ def show_survey(found: Survey) -> None:
     say(f"Output tokens: at most {found.most_output_tokens:,}")
     say(
         f"Cache needed: {cache(found.least_cache)} for the longest row; "
-        f"at most {cache(found.ample_cache)} for {found.seats:,} at once"
+        f"at most {cache(found.ample_cache)} for {found.request_slots:,} at once"
     )
 
 

@@ -44,6 +44,6 @@ class Kernels:
         self.activated_linear = ops.activated_linear
         self.route = ops.route
         self.mix_experts = ops.mix_experts
-        self.steer = ops.steer
+        self.process_logits = ops.process_logits
         self.sample = ops.sample
         self.verify = ops.verify

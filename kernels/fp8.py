@@ -34,11 +34,11 @@ def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     return encode(rows, scales), scales
 
 
-def cached(plane: Tensor, scales: Tensor | None, index: Any, dtype: torch.dtype) -> Tensor:
-    """plane[index], widened to `dtype` if it has scales. The index leaves the channels whole."""
+def cached(tensor: Tensor, scales: Tensor | None, index: Any, dtype: torch.dtype) -> Tensor:
+    """tensor[index], widened to `dtype` if it has scales. The index leaves the channels whole."""
     if scales is None:
-        return plane[index]
-    return decode(plane[index]).to(dtype).mul_(scales[index])
+        return tensor[index]
+    return decode(tensor[index]).to(dtype).mul_(scales[index])
 
 
 def quantize_linear(layer: Linear, peaks: Tensor | None = None) -> Linear:

@@ -14,7 +14,7 @@ NO_TOKEN = -1
 NORM_EPS = 1e-8  # a key of zeros has no direction
 # Races are numbered from 0. Checking a draft must not reuse the luck that drew it.
 CHECKING_RACE = 1 << 30
-# The fields of a mark, which is all that steering knows of one token in one sequence.
+# The fields of a mark: all that the logits processor knows of one token in one sequence.
 IN_PROMPT = 1
 ENDS_ROW = 2
 BIAS_SHIFT, BIAS_SLOTS = 2, 1 << 11  # its place among the sequence's biases; place 0 holds 0.0
@@ -27,7 +27,7 @@ class PagedKV:
 
     k: Tensor  # [pages, Hkv, page_size, D]
     v: Tensor  # [pages, Hkv, page_size, Dv]; may be a view of k's leading channels
-    table: Tensor  # [seats, W] int32, the pages of each seat's sequence in order
+    table: Tensor  # [request_slots, W] int32, the pages of each request slot's sequence in order
     # With these, k and v hold FP8 codes.
     k_scales: Tensor | None = None  # [pages, Hkv, page_size, 1] float32
     v_scales: Tensor | None = None
@@ -42,7 +42,7 @@ class PagedKV:
 
     @classmethod
     def from_packed(cls, k: Tensor, v: Tensor, starts: Tensor, longest: int) -> Self:
-        """View packed k, v [T, Hkv, D] as one-token pages; seat b begins at row starts[b]."""
+        """View packed k, v [T, Hkv, D] as one-token pages; sequence b begins at row starts[b]."""
         table = starts[:, None] + torch.arange(longest, dtype=torch.int32, device=k.device)
         return cls(k.contiguous()[:, :, None], v.contiguous()[:, :, None], table)
 
@@ -56,7 +56,7 @@ class Queries:
 
     first_rows: Tensor  # [B] int32, row of the sequence's first query
     counts: Tensor  # [B] int32
-    seats: Tensor  # [B] int32, row of the page table
+    request_slots: Tensor  # [B] int32, row of the page table
     kv_lens: Tensor  # [B] int32, cached tokens, the queries' own included
     longest: int  # no count is above this
 
@@ -65,8 +65,8 @@ class Queries:
 
     @classmethod
     def without_prefix(cls, starts: Tensor, lengths: Tensor, longest: int) -> Self:
-        seats = torch.arange(len(starts), dtype=torch.int32, device=starts.device)
-        return cls(starts, lengths, seats, lengths, longest)
+        request_slots = torch.arange(len(starts), dtype=torch.int32, device=starts.device)
+        return cls(starts, lengths, request_slots, lengths, longest)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +97,7 @@ class KeyCodes:
 
 
 @dataclass(frozen=True, slots=True)
-class Ballot:
+class ScoreState:
     """What is known so far of the entries `candidates` of N sequences, some of which must go.
 
     Logits are in base 2. One pass over the keys fills the totals, and a second one the weights.
@@ -191,8 +191,8 @@ class Drafts:
 
 
 @dataclass(frozen=True, slots=True)
-class SteeringTables:
-    """What changes the logits of the sequences in S seats."""
+class ProcessorTables:
+    """What changes the logits of the sequences in S request slots."""
 
     marks: Tensor  # [S, V] int32
     biases: Tensor  # [S, BIAS_SLOTS] float32

@@ -10,8 +10,8 @@ from ..kernels.layout import Norm
 
 
 @dataclass(frozen=True, slots=True)
-class Plane:
-    """One kind of cache entry. All planes of all layers are indexed by the same page id."""
+class CacheTensor:
+    """One kind of cache entry. All cache tensors of all layers are indexed by the same page id."""
 
     name: str
     heads: int
@@ -49,7 +49,7 @@ class Reader(Protocol):
         ...
 
     def write_row(
-        self, plane: str, layer: int, q: Tensor, row: Tensor, norm: Norm, angles: Tensor
+        self, tensor: str, layer: int, q: Tensor, row: Tensor, norm: Norm, angles: Tensor
     ) -> None:
         """Cache a row [T, W] that all heads share, and rotate its queries [T, H, D] in place."""
         ...

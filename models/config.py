@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..kernels.layout import Activation, Routing
-from .batch import Plane
+from .batch import CacheTensor
 from .layers.rope import Rope
 
 
@@ -13,8 +13,8 @@ class Latent:
 
     rank: int  # of the cached latent
     query_rank: int | None  # None: queries come straight from the hidden state
-    fixed: int  # of a head's query and key, which RoPE leaves alone
-    turning: int  # and which it turns; all heads share these keys
+    nope_dim: int  # of a head's query and key, which RoPE leaves alone
+    rope_dim: int  # and which it turns; all heads share these keys
     value: int
     interleaved: bool  # the checkpoint pairs channel 2i with 2i + 1
 
@@ -82,21 +82,24 @@ class DecoderConfig:
     @property
     def query_dim(self) -> int:
         """Of a query as it is rotated. A latent model's are then widened to meet cached rows."""
-        return self.latent.fixed + self.latent.turning if self.latent else self.head_dim
+        return self.latent.nope_dim + self.latent.rope_dim if self.latent else self.head_dim
 
     @property
     def prefill_channels(self) -> int:
         """Multiply-adds for a query and a key, over all heads."""
         if latent := self.latent:
-            return self.heads * (latent.fixed + latent.turning + latent.value)
+            return self.heads * (latent.nope_dim + latent.rope_dim + latent.value)
         return self.heads * 2 * self.head_dim
 
     @property
-    def planes(self) -> list[Plane]:
+    def tensors(self) -> list[CacheTensor]:
         """A latent row is a key whose leading channels are its value."""
-        planes = [
-            Plane(name, self.kv_heads, self.head_dim) for name in ("k" if self.latent else "kv")
+        tensors = [
+            CacheTensor(name, self.kv_heads, self.head_dim)
+            for name in ("k" if self.latent else "kv")
         ]
         if self.indexer:
-            planes.append(Plane("index", 1, self.indexer.dim, layers=len(self.indexer.layers)))
-        return planes
+            tensors.append(
+                CacheTensor("index", 1, self.indexer.dim, layers=len(self.indexer.layers))
+            )
+        return tensors

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from .errors import SetupError
-from .jobs.rows import Request, Result
+from .requests.rows import Request, Result
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from .api import Engine
 
 __all__ = ["Engine", "Request", "Result", "SetupError"]
 
@@ -14,7 +14,7 @@ __all__ = ["Engine", "Request", "Result", "SetupError"]
 def __getattr__(name: str) -> Any:
     # The engine brings in torch, which planning and the checking of flags do without.
     if name == "Engine":
-        from .engine import Engine
+        from .api import Engine
 
         return Engine
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,8 +16,8 @@ from .layers import (
     rotate_and_cache,
     rotate_and_cache_row,
 )
+from .logits import process_logits
 from .sampling import sample, verify
-from .steering import steer
 
 __all__ = [
     "activate",
@@ -34,6 +34,7 @@ __all__ = [
     "move_entries",
     "prefill",
     "prepare_linear",
+    "process_logits",
     "remember_queries",
     "rotate_and_cache",
     "rotate_and_cache_row",
@@ -44,7 +45,6 @@ __all__ = [
     "score_tokens",
     "short_pass",
     "sparse_decode",
-    "steer",
     "summarize_blocks",
     "top_blocks",
     "top_tokens",

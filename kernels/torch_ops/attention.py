@@ -39,14 +39,14 @@ def extend(
     causal: bool = True,
     mask: Mask | None = None,
 ) -> None:
-    columns = (queries.first_rows, queries.counts, queries.seats, queries.kv_lens)
-    for index, (row, count, seat, kv_len) in enumerate(torch.stack(columns, 1).tolist()):
+    columns = (queries.first_rows, queries.counts, queries.request_slots, queries.kv_lens)
+    for index, (row, count, request_slot, kv_len) in enumerate(torch.stack(columns, 1).tolist()):
         if count == 0:
             continue
         prefix = kv_len - count
         begin = max(0, prefix + 1 - window) if window else 0
         tokens = torch.arange(begin, kv_len, device=q.device)
-        rows = _cache_rows(kv, kv.table[seat][None, None], kv.page_size, tokens[None, None])
+        rows = _cache_rows(kv, kv.table[request_slot][None, None], kv.page_size, tokens[None, None])
         k, v = _gather(kv, rows, q.dtype)
         is_triangle = causal and prefix == 0 and not window and not mask
         visible = None
@@ -69,11 +69,11 @@ def extend(
 def attend_in_part(
     q: Tensor, kv: PagedKV, queries: Queries, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
-    columns = (queries.first_rows, queries.counts, queries.seats, queries.kv_lens)
-    row, count, seat, kv_len = map(int, columns)
+    columns = (queries.first_rows, queries.counts, queries.request_slots, queries.kv_lens)
+    row, count, request_slot, kv_len = map(int, columns)
     tokens = torch.arange(kv_len, device=q.device)
-    rows = _cache_rows(kv, kv.table[seat][None, None], kv.page_size, tokens[None, None])
-    k, v = (plane.float() for plane in _gather(kv, rows[0], q.dtype))  # [Hkv, L, D]
+    rows = _cache_rows(kv, kv.table[request_slot][None, None], kv.page_size, tokens[None, None])
+    k, v = (tensor.float() for tensor in _gather(kv, rows[0], q.dtype))  # [Hkv, L, D]
     grouped = q[row : row + count].float().unflatten(1, (len(k), -1)) * scale
     outputs, log_sums = [], []
     for first in range(0, count, PART_QUERIES):
@@ -97,7 +97,17 @@ def decode(
 ) -> None:
     ends = queries.kv_lens
     lengths = ends.clamp(max=window) if window else ends
-    _decode(q, kv, queries, out, scale, kv.table[queries.seats, None], kv.page_size, ends, lengths)
+    _decode(
+        q,
+        kv,
+        queries,
+        out,
+        scale,
+        kv.table[queries.request_slots, None],
+        kv.page_size,
+        ends,
+        lengths,
+    )
 
 
 def sparse_decode(
@@ -141,10 +151,10 @@ def _decode(
 
 
 def _gather(kv: PagedKV, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The keys and values in these rows of the flattened planes."""
+    """The keys and values in these rows of the flattened cache tensors."""
 
-    def read(plane: Tensor, scales: Tensor | None) -> Tensor:
-        entries = F.embedding(rows, plane.flatten(0, 2))
+    def read(tensor: Tensor, scales: Tensor | None) -> Tensor:
+        entries = F.embedding(rows, tensor.flatten(0, 2))
         if scales is None:
             return entries
         return fp8.decode(entries).to(dtype).mul_(scales.flatten(0, 2)[rows])
@@ -176,7 +186,7 @@ def _similar_lengths(lengths: Tensor, most_tokens: int) -> Iterator[tuple[Tensor
 
 
 def _cache_rows(kv: PagedKV, units: Tensor, unit_size: int, tokens: Tensor) -> Tensor:
-    """Rows [B, Hkv, L] of a flattened plane: tokens [B, 1, L] along units [B, 1 or Hkv, W]."""
+    """Rows [B, Hkv, L] of a flattened cache: tokens [B, 1, L] along units [B, 1 or Hkv, W]."""
     kv_heads, page_size = kv.k.shape[1:3]
     slots = units.take_along_dim(tokens // unit_size, 2).long() * unit_size + tokens % unit_size
     heads = torch.arange(kv_heads, device=units.device)[:, None]

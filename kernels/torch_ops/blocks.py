@@ -11,12 +11,12 @@ def summarize_blocks(
     k: Tensor,
     bounds: Tensor,
     table: Tensor,
-    seats: Tensor,
+    request_slots: Tensor,
     blocks: Tensor,
     k_scales: Tensor | None = None,
 ) -> None:
     per_page = bounds.shape[3]
-    pages, places = table[seats, blocks // per_page], blocks % per_page
+    pages, places = table[request_slots, blocks // per_page], blocks % per_page
     size = k.shape[3] // per_page
     tokens = places[:, None] * size + torch.arange(size, device=k.device)
     for layer, layer_bounds in enumerate(bounds):
@@ -30,7 +30,7 @@ def score_blocks(q: Tensor, kv: PagedKV, bounds: Tensor, queries: Queries) -> Te
     kv_heads = bounds.shape[1]
     mean = q[queries.first_rows].float().unflatten(1, (kv_heads, -1)).mean(2)
     signed = torch.cat([mean.clamp(max=0), mean.clamp(min=0)], -1)  # [B, Hkv, 2 * D]
-    pages = kv.table[queries.seats, : -(-int(queries.kv_lens.max()) // kv.page_size)]
+    pages = kv.table[queries.request_slots, : -(-int(queries.kv_lens.max()) // kv.page_size)]
     return torch.einsum("bphnc,bhc->bhpn", bounds[pages].float(), signed).flatten(2)
 
 
@@ -52,5 +52,5 @@ def top_blocks(
     widest = int(kept.max())
     unused = blocks[:widest] >= kept[:, None, None]
     chosen = ranked[..., :widest].masked_fill(unused, width - 1).sort().values
-    pages = kv.table[queries.seats[:, None, None], chosen // per_page]
+    pages = kv.table[queries.request_slots[:, None, None], chosen // per_page]
     return Selection((pages * per_page + chosen % per_page).int(), kept, block_size)

@@ -13,13 +13,13 @@ def encode_keys(
     k: Tensor,
     copy: KeyCodes,
     table: Tensor,
-    seats: Tensor,
+    request_slots: Tensor,
     stretches: Tensor,
     ends: Tensor,
     k_scales: Tensor | None = None,
 ) -> None:
     per_page, levels = k.shape[3] // copy.stretch, 1 << copy.bits
-    pages, places = table[seats, stretches // per_page], stretches % per_page
+    pages, places = table[request_slots, stretches // per_page], stretches % per_page
     last = (ends - stretches * copy.stretch - 1)[:, None]
     tokens = places[:, None] * copy.stretch + torch.arange(copy.stretch, device=k.device).minimum(
         last
@@ -51,13 +51,13 @@ def score_codes(
     kv_heads, page_size = kv.k.shape[1:3]
     width = -(-int(queries.kv_lens.max()) // block_size)
     scores = q.new_zeros(len(queries), kv_heads, width, dtype=torch.float32)
-    columns = torch.stack([queries.first_rows, queries.seats, queries.kv_lens], 1).tolist()
-    for index, (row, seat, kv_len) in enumerate(columns):
+    columns = torch.stack([queries.first_rows, queries.request_slots, queries.kv_lens], 1).tolist()
+    for index, (row, request_slot, kv_len) in enumerate(columns):
         scored = -(-kv_len // block_size) - local_blocks
         if scored <= sink_blocks:
             continue
         group = (q[row].float() * scale).unflatten(0, (kv_heads, -1))  # [Hkv, G, D]
-        pages, begin, end = kv.table[seat], sink_blocks * block_size, scored * block_size
+        pages, begin, end = kv.table[request_slot], sink_blocks * block_size, scored * block_size
         estimated = _estimated_logits(group, copy, pages[: -(-end // page_size)])[..., begin:end]
         forced = torch.tensor([*range(begin), *range(end, kv_len)], device=q.device)
         slots = pages[forced // page_size], slice(None), forced % page_size

@@ -14,10 +14,10 @@ def score_tokens(q: Tensor, weights: Tensor, kv: PagedKV, queries: Queries, coun
     longest = int(queries.kv_lens.max())
     scores = q.new_zeros(len(queries), longest, dtype=torch.float32)
     choosing = queries.kv_lens > count
-    for seat in queries.seats[choosing].unique().tolist():
-        members = (choosing & (queries.seats == seat)).nonzero()[:, 0]
+    for request_slot in queries.request_slots[choosing].unique().tolist():
+        members = (choosing & (queries.request_slots == request_slot)).nonzero()[:, 0]
         length = int(queries.kv_lens[members].max())
-        pages = kv.table[seat, : -(-length // kv.page_size)]
+        pages = kv.table[request_slot, : -(-length // kv.page_size)]
         keys = fp8.cached(kv.k, kv.k_scales, pages, torch.float32).flatten(0, 2)[:length].float()
         for some in members.split(max(1, MOST_LOGITS // (length * q.shape[1]))):
             rows = queries.first_rows[some]

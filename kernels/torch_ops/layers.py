@@ -42,8 +42,8 @@ def rotate_and_cache_row(
     normed = len(norm.weight)
     k = torch.cat([_normalized(row[:, :normed], norm), row[:, normed:]], 1)[:, None]
     for x in (q, k):
-        turning = x[..., -angles.shape[1] :]
-        turning.copy_(_rotated(turning, angles))
+        rotated = x[..., -angles.shape[1] :]
+        rotated.copy_(_rotated(rotated, angles))
     _store(k, kv.k, kv.k_scales, slots)
 
 
@@ -83,11 +83,11 @@ def activated_linear(x: Tensor, layer: Linear, activation: Activation, gated: bo
     return activate(linear(x, layer), activation, gated)
 
 
-def _store(rows: Tensor, plane: Tensor, scales: Tensor | None, slots: Tensor) -> None:
-    pages, places = slots // plane.shape[2], slots % plane.shape[2]
+def _store(rows: Tensor, tensor: Tensor, scales: Tensor | None, slots: Tensor) -> None:
+    pages, places = slots // tensor.shape[2], slots % tensor.shape[2]
     if scales is not None:
         rows, scales[pages, :, places] = fp8.quantize_rows(rows)
-    plane[pages, :, places] = rows
+    tensor[pages, :, places] = rows
 
 
 def _normalized(x: Tensor, norm: Norm) -> Tensor:

@@ -12,7 +12,7 @@ from .layers.pointwise import activate, add_norm
 from .layers.rope import rotate_and_cache
 from .layers.routing import route
 from .sampling.drawing import sample
-from .sampling.steering import steer
+from .sampling.logits import process_logits
 from .sampling.verification import verify
 from .selection.blocks import score_blocks, summarize_blocks, top_blocks
 from .selection.codes import encode_keys, score_codes
@@ -33,6 +33,7 @@ __all__ = [
     "move_entries",
     "prefill",
     "prepare_linear",
+    "process_logits",
     "remember_queries",
     "rotate_and_cache",
     "rotate_and_cache_row",
@@ -43,7 +44,6 @@ __all__ = [
     "score_tokens",
     "short_pass",
     "sparse_decode",
-    "steer",
     "summarize_blocks",
     "top_blocks",
     "top_tokens",

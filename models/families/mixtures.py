@@ -86,12 +86,12 @@ def _deepseek(
     latent = Latent(
         rank=config["kv_lora_rank"],
         query_rank=config["q_lora_rank"],
-        fixed=config["qk_nope_head_dim"],
-        turning=config["qk_rope_head_dim"],
+        nope_dim=config["qk_nope_head_dim"],
+        rope_dim=config["qk_rope_head_dim"],
         value=config["v_head_dim"],
         interleaved=interleaved,
     )
-    base = llama(config | {"head_dim": latent.turning})
+    base = llama(config | {"head_dim": latent.rope_dim})
     layers = range(config["first_k_dense_replace"], base.layers)
     if kinds := config.get("mlp_layer_types"):
         layers = _layers_of(kinds, base.layers, "mlp_layer_types", ("sparse",), ("dense",))
@@ -100,11 +100,11 @@ def _deepseek(
         count, width = config["n_routed_experts"], config["moe_intermediate_size"]
         shared = width * (config["n_shared_experts"] or 0)
         experts = _checked(Experts(count, width, shared, parse_routing(config), tuple(layers)))
-    scale = (latent.fixed + latent.turning) ** -0.5 * yarn_logit_gain(config)
+    scale = (latent.nope_dim + latent.rope_dim) ** -0.5 * yarn_logit_gain(config)
     return replace(
         base,
         kv_heads=1,
-        head_dim=latent.rank + latent.turning,
+        head_dim=latent.rank + latent.rope_dim,
         scales=(scale,) * base.layers,
         latent=latent,
         experts=experts,

@@ -18,10 +18,10 @@ from ..loader import Loader
 INNER_EPS = 1e-6  # of the norms in here, whatever config.json says
 
 
-def _turning_last(heads: int, width: int, first: int, turning: int, interleaved: bool) -> Tensor:
+def _rope_last(heads: int, width: int, first: int, rope_dim: int, interleaved: bool) -> Tensor:
     """The new order of heads * width channels, of which each head turns those from `first`."""
     channels = torch.arange(heads * width).view(heads, width)
-    before, turned, after = channels.tensor_split([first, first + turning], 1)
+    before, turned, after = channels.tensor_split([first, first + rope_dim], 1)
     if interleaved:
         turned = torch.cat([turned[:, 0::2], turned[:, 1::2]], 1)
     return torch.cat([before, after, turned], 1).flatten()
@@ -36,7 +36,7 @@ class Forms:
 
     def __init__(self, up: Tensor, heads: int, latent: Latent) -> None:
         self._up = up.view(heads, -1, latent.rank)  # [H, fixed + value, rank]
-        self._rank, self._fixed, self.value_dim = latent.rank, latent.fixed, latent.value
+        self._rank, self._nope_dim, self.value_dim = latent.rank, latent.nope_dim, latent.value
 
     def expand(self, rows: Tensor, heads: slice) -> tuple[Tensor, Tensor]:
         """These heads' keys and values [pages, h, page_size, D], from [pages, 1, page_size, W]."""
@@ -44,21 +44,25 @@ class Forms:
         both = F.linear(rows[:, 0, :, : self._rank], up.flatten(0, 1))
         both = both.unflatten(2, up.shape[:2]).transpose(1, 2)
         turned = rows[..., self._rank :].expand(-1, len(up), -1, -1)
-        keys = torch.cat([both[..., : self._fixed], turned], 3)
-        return keys.contiguous(), both[..., self._fixed :].contiguous()
+        keys = torch.cat([both[..., : self._nope_dim], turned], 3)
+        return keys.contiguous(), both[..., self._nope_dim :].contiguous()
 
     def absorb(self, q: Tensor) -> Tensor:
         """Queries [T, H, W] for cached rows, from [T, H, fixed + turning]."""
-        out = q.new_empty(*q.shape[:2], self._rank + q.shape[2] - self._fixed)
-        fixed, latents = q[..., : self._fixed], out[..., : self._rank]
-        torch.bmm(fixed.transpose(0, 1), self._up[:, : self._fixed], out=latents.transpose(0, 1))
-        out[..., self._rank :] = q[..., self._fixed :]
+        out = q.new_empty(*q.shape[:2], self._rank + q.shape[2] - self._nope_dim)
+        nope_dim, latents = q[..., : self._nope_dim], out[..., : self._rank]
+        torch.bmm(
+            nope_dim.transpose(0, 1), self._up[:, : self._nope_dim], out=latents.transpose(0, 1)
+        )
+        out[..., self._rank :] = q[..., self._nope_dim :]
         return out
 
     def emit(self, latents: Tensor) -> Tensor:
         """Values [T, H, value], from attended latents [T, H, rank]."""
         out = latents.new_empty(*latents.shape[:2], self.value_dim)
-        torch.bmm(latents.transpose(0, 1), self._up[:, self._fixed :].mT, out=out.transpose(0, 1))
+        torch.bmm(
+            latents.transpose(0, 1), self._up[:, self._nope_dim :].mT, out=out.transpose(0, 1)
+        )
         return out
 
 
@@ -66,10 +70,10 @@ class TokenIndexer:
     def __init__(self, load: Loader, at: str, layer: int, sizes: Indexer, latent: Latent) -> None:
         assert latent.query_rank, "the indexer's queries come from the query's low-rank step"
         self._kernels, self._dim, self.number = load.kernels, sizes.dim, sizes.layers.index(layer)
-        hidden, layout = load.config.hidden, (sizes.dim, 0, latent.turning, sizes.interleaved)
-        order = _turning_last(1, *layout)
+        hidden, layout = load.config.hidden, (sizes.dim, 0, latent.rope_dim, sizes.interleaved)
+        order = _rope_last(1, *layout)
         queries = load.linear(at + "wq_b", sizes.heads * sizes.dim, latent.query_rank)
-        self._queries = load.fused(queries, order=_turning_last(sizes.heads, *layout))
+        self._queries = load.fused(queries, order=_rope_last(sizes.heads, *layout))
         self._key = load.fused(load.linear(at + "wk", sizes.dim, hidden), order=order)
         norm = load.norm(at + "k_norm", sizes.dim, INNER_EPS, centred=True)
         assert norm.bias is not None
@@ -93,11 +97,9 @@ class LatentAttention:
         assert latent, "this model has latent attention"
         self._kernels, self._layer, self._scale = load.kernels, layer, config.scales[layer]
         self._heads, self._row_width = config.heads // load.ranks.size, config.head_dim
-        heads, hidden, dim = config.heads, config.hidden, latent.fixed + latent.turning
-        q_order = _turning_last(self._heads, dim, latent.fixed, latent.turning, latent.interleaved)
-        row_order = _turning_last(
-            1, config.head_dim, latent.rank, latent.turning, latent.interleaved
-        )
+        heads, hidden, dim = config.heads, config.hidden, latent.nope_dim + latent.rope_dim
+        q_order = _rope_last(self._heads, dim, latent.nope_dim, latent.rope_dim, latent.interleaved)
+        row_order = _rope_last(1, config.head_dim, latent.rank, latent.rope_dim, latent.interleaved)
         # A rank has some of the heads. What all heads share, the indexer too, every rank computes.
         own = partial(load.ranks.heads, heads)
 
@@ -113,7 +115,7 @@ class LatentAttention:
         row = load.linear(at + "kv_a_proj_with_mqa", config.head_dim, hidden, config.qkv_bias)
         self._down = load.fused(first, row, order=torch.cat([q_order, len(q_order) + row_order]))
         self._row_norm = load.norm(at + "kv_a_layernorm", latent.rank, INNER_EPS)
-        both, value = latent.fixed + latent.value, latent.value
+        both, value = latent.nope_dim + latent.value, latent.value
         up = load.plain(at + "kv_b_proj", heads * both, latent.rank, rows=own(both))
         self.forms = Forms(up, self._heads, latent)
         out = load.linear(at + "o_proj", hidden, heads * value, config.out_bias, columns=own(value))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ...models.batch import Plane
+from ...models.batch import CacheTensor
 from ...models.costs import step_bytes, token_weights
 from ...models.decoder import Decoder
 from .report import Ceilings
@@ -58,15 +58,15 @@ def decode_floor_s(
     rows: list[tuple[int, int]],
     steps: int,
     ceilings: Ceilings,
-    planes: list[Plane] | None = None,
+    tensors: list[CacheTensor] | None = None,
 ) -> float:
     """Cache and weight bytes at the copy rate, for rows of (prompt tokens, decode steps).
 
-    planes: the cache as it is stored, if not in the model's dtype
+    cache tensors: the cache as it is stored, if not in the model's dtype
     """
     total = steps * step_bytes(decoder, sum(more for _, more in rows) / max(steps, 1))
-    for plane in planes or decoder.config.planes:
-        read = _keys_scored if plane.name.startswith("index") else _keys_attended
+    for tensor in tensors or decoder.config.tensors:
+        read = _keys_scored if tensor.name.startswith("index") else _keys_attended
         keys = sum(read(decoder, n + more) - read(decoder, n) for n, more in rows)
-        total += keys * plane.heads * plane.width * (plane.dtype or decoder.dtype).itemsize
+        total += keys * tensor.heads * tensor.width * (tensor.dtype or decoder.dtype).itemsize
     return total / ceilings.bytes_per_s

@@ -5,9 +5,9 @@ from statistics import mean, median
 
 import torch
 
-from ..engine import Engine
-from ..execution.cache import entry_planes
-from ..jobs.rows import Request
+from ..engine.core import Engine
+from ..requests.rows import Request
+from ..worker.cache import entry_tensors
 from .floor import decode_floor_s, prefill_floor_s
 from .profile import profile_step
 from .report import Ceilings, Measurement
@@ -47,8 +47,8 @@ def measure(
     steps = max(*row_steps, -(-sum(row_steps) // stats.settings["max_num_seqs"]))
 
     timed_s = median(seconds)
-    planes = entry_planes(decoder.config, stats.settings["kv_cache_dtype"])
-    floor_s = decode_floor_s(decoder, rows, steps, ceilings, planes)
+    tensors = entry_tensors(decoder.config, stats.settings["kv_cache_dtype"])
+    floor_s = decode_floor_s(decoder, rows, steps, ceilings, tensors)
     if workload.apart:
         job_s, decode_s = prefill_s + timed_s, timed_s
     else:

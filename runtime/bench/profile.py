@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch.profiler import ProfilerActivity, profile
 
 from ...kernels.backend import Kernels
-from ..engine import Engine
-from ..jobs.rows import Request
+from ..engine.core import Engine
+from ..requests.rows import Request
 from .runs import run_apart
 
 # By a part of the name of a GPU kernel, or of an operation on the CPU; the first match counts.
@@ -18,7 +18,7 @@ KINDS = {
     "attention": ("_attend_runs", "decode"),
     "eviction": ("remember", "total_keys", "weigh_keys", "_read_keys", "blend", "_move", "move_"),
     "selection": ("summarize", "encode", "score", "_weigh_blocks", "_sum_shares", "_top", "top_"),
-    "sampling": ("steer", "sample", "verify"),
+    "sampling": ("process_logits", "sample", "verify"),
     "weights": ("_product", "linear", "mix_experts", "gemm", "gemv", "nvjet", "cutlass", "splitK"),
 }
 SMALL, GAPS = "small operations", "host gaps"

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..engine import Engine
+from ..engine.core import Engine
 from ..errors import SetupError
-from ..jobs.rows import Request, Result
-from ..parallel.team import together
-from ..planning.plan import Read, Span
-from ..planning.policies import Policy
-from ..planning.sequence import Sequence
-from ..planning.tally import Tally
+from ..parallel.ranks.group import together
+from ..requests.rows import Request, Result
+from ..scheduler.plan import Read, Span
+from ..scheduler.policies import Policy
+from ..scheduler.sequence import Sequence
+from ..scheduler.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class _SkippedPrefill(Policy):
     def frontier(self, sequence: Sequence) -> int:
         return self._policy.frontier(sequence)
 
-    def next_span(self, sequence: Sequence, seat: int, budget: int) -> Span:
+    def next_span(self, sequence: Sequence, request_slot: int, budget: int) -> Span:
         if sequence.known > sequence.prompt:
-            return self._policy.next_span(sequence, seat, budget)
-        return Span(seat, sequence.prompt - 1, 1, Read.FULL, 0, samples=True)
+            return self._policy.next_span(sequence, request_slot, budget)
+        return Span(request_slot, sequence.prompt - 1, 1, Read.FULL, 0, samples=True)
 
 
 def _timed(results: Iterator[Result]) -> tuple[list[Result], float]:

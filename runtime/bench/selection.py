@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ..config.options import Options, check_eviction_flags
 from ..errors import SetupError
-from ..jobs.reading import Reading
-from ..jobs.rows import Request, Result
-from ..jobs.source import read_all
-from ..options import Options, check_eviction_flags
+from ..io.reading import Reading
+from ..io.source import read_all
+from ..requests.rows import Request, Result
 from .workloads import Workload, read_workload
 
 USUAL = {"cuda": "quick-gpu", "cpu": "cpu-gpt2"}

@@ -5,13 +5,13 @@ from importlib.metadata import version
 
 import torch
 
-from ..devices import choose_device, describe
-from ..engine import Engine
-from ..jobs.rows import Request
-from ..loading import load_weights
-from ..modes import settle_modes
-from ..options import Options
-from ..settings import Placement
+from ..config.options import Options
+from ..config.settings import Placement
+from ..engine.core import Engine
+from ..engine.loading import load_weights
+from ..modes.table import settle_modes
+from ..requests.rows import Request
+from ..worker.devices import choose_device, describe
 from .floor import measure_ceilings
 from .measure import PROBE_STEPS, Extras, measure
 from .report import Ceilings, Measurement, Report

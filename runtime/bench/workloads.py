@@ -8,11 +8,11 @@ from msgspec import Meta
 
 from ...models.model import Outline
 from ...presets import shipped
+from ..config.options import read_yaml
+from ..config.settings import Placement, Positive, Settings
+from ..engine.loading import read_outline
 from ..errors import SetupError
-from ..jobs.rows import Request
-from ..loading import read_outline
-from ..options import read_yaml
-from ..settings import Placement, Positive, Settings
+from ..requests.rows import Request
 
 # Fixed, or drawn evenly between two. As a tuple, the pair would crash msgspec 0.23.
 Length = Positive | Annotated[list[Positive], Meta(min_length=2, max_length=2)]

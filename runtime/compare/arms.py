@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from ..config.options import Options, Preset, check_eviction_flags, read_preset
+from ..config.settings import Eviction, Placement, Sparsity, fp8_flags
 from ..errors import SetupError, log
-from ..options import Options, Preset, check_eviction_flags, read_preset
-from ..settings import Eviction, Placement, Sparsity, fp8_flags
 from .report import Report
 
 MOST_ARMS = 64

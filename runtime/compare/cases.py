@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ..engine import Engine
+from ..engine.core import Engine
 from ..errors import RowError
-from ..jobs.rows import Request, Result
+from ..requests.rows import Request, Result
 from .scoring import Answer
 
 TEXT_FIELDS = ("prompt", "messages", "chat_template_kwargs", "continue_final_message")

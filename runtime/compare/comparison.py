@@ -5,11 +5,11 @@ from typing import BinaryIO
 from msgspec.structs import replace
 
 from ...models.model import Model, Outline
-from ..engine import Engine
+from ..config.options import Options
+from ..engine.core import Engine
+from ..engine.loading import load_weights
 from ..errors import RowError, SetupError
-from ..jobs.rows import Failure, Request, Result
-from ..loading import load_weights
-from ..options import Options
+from ..requests.rows import Failure, Request, Result
 from .cases import Case, read_case
 from .fidelity import DenseStates, Fidelity
 from .forcing import Script

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...models.model import Model
-from ..engine import Engine
+from ..engine.core import Engine
 from ..errors import SetupError
-from ..parallel.team import together
+from ..parallel.ranks.group import together
 from .forcing import Script, forced_states
 from .report import Positions
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..engine import Engine
+from ..engine.core import Engine
 from ..errors import SetupError
-from ..planning.plan import Draw
-from ..planning.sequence import Sequence
+from ..scheduler.plan import Draw
+from ..scheduler.sequence import Sequence
 
 
 class Script(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...models.tokenizer import Tokenizer
-from ..jobs.rows import Result
-from ..stats import Stats
+from ..engine.stats import Stats
+from ..requests.rows import Result
 from .cases import Case
 from .fidelity import Fidelity, mean
 from .intervals import paired_interval, token_mean_interval

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..reports import plain_label
+from ..io.reports import plain_label
 from .report import Report
 
 

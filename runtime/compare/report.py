@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..jobs.rows import Failure
+from ..requests.rows import Failure
 
 Interval = tuple[float, float] | None  # 95%; None if there is too little data
 

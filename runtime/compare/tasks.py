@@ -11,9 +11,9 @@ from typing import NamedTuple
 from ...models.costs import token_weights
 from ...models.decoder import Decoder
 from ...models.tokenizer import Tokenizer
-from ..engine import Engine
+from ..engine.core import Engine
 from ..errors import SetupError
-from ..jobs.rows import Request
+from ..requests.rows import Request
 from .cases import Case
 from .scoring import Answer
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sparsegen.runtime.jobs import reading, source
+from sparsegen.runtime.io import reading, source
 from support.command import read_rows, write_rows
 
 ROWS = [

@@ -8,8 +8,8 @@ from signal import SIGINT, SIGKILL, SIGTERM
 import pytest
 from safetensors.torch import load_file, save_file
 
-from sparsegen.runtime.execution.runner import Runner
-from sparsegen.runtime.jobs import progress
+from sparsegen.runtime.io import progress
+from sparsegen.runtime.worker.runner import Runner
 from support.checkpoints import edit_json
 from support.command import gen, read_rows, write_rows
 from support.crashes import run_apart
@@ -147,10 +147,10 @@ def test_a_disk_that_fills_at_the_end(job):
 def test_a_device_error(job, monkeypatch):
     collect = Runner.collect
 
-    def fail_later(runner, flight):
+    def fail_later(runner, pending):
         if job.records():
             raise RuntimeError("CUDA error: unspecified launch failure\nCompile with ...")
-        return collect(runner, flight)
+        return collect(runner, pending)
 
     with monkeypatch.context() as patch:
         patch.setattr(Runner, "collect", fail_later)

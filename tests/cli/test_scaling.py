@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from sparsegen.runtime.parallel.cluster import PRIVATE, Cluster
+from sparsegen.runtime.parallel.replicas.cluster import PRIVATE, Cluster
 from support.command import gen, read_rows, write_rows
 from support.engines import THIN, prompts
 from support.network import assert_only_loopback

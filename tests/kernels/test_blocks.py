@@ -11,14 +11,14 @@ def summarized(target, case, block):
     pages, kv_heads, page_size, dim = case.kv.k.shape
     bounds = case.q.new_full((1, pages, kv_heads, page_size // block, 2 * dim), torch.nan)
     wanted = [
-        (seat, index)
-        for seat, keys in zip(case.queries.seats.tolist(), case.keys, strict=False)
+        (request_slot, index)
+        for request_slot, keys in zip(case.queries.request_slots.tolist(), case.keys, strict=False)
         for index in range((len(keys) - 1) // block)
     ]
-    seats, blocks = (target.ints(column) for column in zip(*wanted, strict=True))
+    request_slots, blocks = (target.ints(column) for column in zip(*wanted, strict=True))
     kv = case.kv
     target.kernels.summarize_blocks(
-        kv.k[None], bounds, kv.table, seats, blocks, layered(kv.k_scales)
+        kv.k[None], bounds, kv.table, request_slots, blocks, layered(kv.k_scales)
     )
     return bounds[0]
 
@@ -86,7 +86,7 @@ def test_top_blocks_break_ties_by_position(target, levels):
         scores.to(target.device), case.kv, case.queries, target.ints([*kept, 0]), 1, 2, 1
     )
     for row, count in enumerate(counts):
-        pages = case.kv.table[case.queries.seats[row]].tolist()
+        pages = case.kv.table[case.queries.request_slots[row]].tolist()
         chosen = best_blocks(scores[row, 0].tolist(), count, kept[row], 2, 1)
         expected = [pages[block // 4] * 4 + block % 4 for block in chosen]
         assert selection.blocks[row, 0, : kept[row]].tolist() == expected
@@ -101,7 +101,7 @@ def test_every_kernel_reaches_past_32_bit_offsets():
         case = make_case(GPU, [900], [1], 16, 8, 128, dtype=GPU.half, first_page=first_page)
         assert (case.kv.k.numel() > 2**31) == (first_page > 0)
         check_sparse_step(GPU, case, 16, kept=[20])
-        slot = case.kv.table[case.queries.seats[0], :1] * 64
+        slot = case.kv.table[case.queries.request_slots[0], :1] * 64
         kernels.rotate_and_cache(GPU.randn(1, 32, 128, dtype=GPU.half), case.kv, slot, None, None)
         ops = (kernels.decode, kernels.extend, kernels.short_pass)
         outputs.append(torch.stack([case.run(op) for op in ops]))

@@ -15,8 +15,8 @@ def encoded(target, case, bits, stretch, block):
     bins = case.q.new_full((1, pages, kv_heads, page_size // stretch, 2 * dim), torch.nan).half()
     ends = [(len(keys) - 1) // block * block for keys in case.keys]
     wanted = [
-        (seat, index, end)
-        for seat, end in zip(case.queries.seats.tolist(), ends, strict=False)
+        (request_slot, index, end)
+        for request_slot, end in zip(case.queries.request_slots.tolist(), ends, strict=False)
         for index in range(-(-end // stretch))
     ]
     columns = (target.ints(column) for column in zip(*wanted, strict=True))
@@ -29,8 +29,10 @@ def encoded(target, case, bits, stretch, block):
 
 def copied_keys(case, copy, row, block):
     """[Hkv, L, D], up to the row's last block."""
-    pages = case.kv.table[case.queries.seats[row]]
-    words, bins = (plane[pages].transpose(0, 1).flatten(1, 2) for plane in (copy.words, copy.bins))
+    pages = case.kv.table[case.queries.request_slots[row]]
+    words, bins = (
+        tensor[pages].transpose(0, 1).flatten(1, 2) for tensor in (copy.words, copy.bins)
+    )
     return decoded(words, bins, copy.bits)[:, : (len(case.keys[row]) - 1) // block * block]
 
 

@@ -7,8 +7,8 @@ import torch
 
 from sparsegen.kernels import fp8
 from sparsegen.kernels.layout import PagedKV, Queries
-from sparsegen.runtime.execution.streams import download
-from sparsegen.runtime.execution.survivors import choose_survivors, score_entries
+from sparsegen.runtime.modes.evict.survivors import choose_survivors, score_entries
+from sparsegen.runtime.worker.streams import download
 from support.attention import assert_close, make_case
 from support.eviction import eviction_of, reference_scores, reference_survivors
 from support.targets import GPU, on_both_backends
@@ -24,7 +24,9 @@ class Rows:
         self.keys, self.values = case.keys, case.values
         self.q = case.q.unflatten(0, (count, window))
         self.scales = case.scale * torch.arange(1.0, count + 1, device=target.device)
-        self.kv = replace(case.kv, table=case.kv.table[case.queries.seats[:-1], :-1].contiguous())
+        self.kv = replace(
+            case.kv, table=case.kv.table[case.queries.request_slots[:-1], :-1].contiguous()
+        )
 
     def in_place(self):
         return [(0, self.kv)]
@@ -44,8 +46,8 @@ class Rows:
 
     def scores(self, chunks=None):
         scores = self.scales.new_zeros(len(self.q), self.kv.k.shape[1], self.length)
-        voters = self.q, self.scales, chunks or self.in_place
-        score_entries(self.kernels, self.eviction, *voters, self.length, scores)
+        latest = self.q, self.scales, chunks or self.in_place
+        score_entries(self.kernels, self.eviction, *latest, self.length, scores)
         return scores[..., self.eviction.protected_tokens : -self.q.shape[1]].double().cpu()
 
     def expected(self, reference=reference_scores):
@@ -53,13 +55,13 @@ class Rows:
         return torch.stack([reference(*row, self.eviction) for row in rows])
 
     def evict(self):
-        kv, voters = self.kv, (self.q, self.scales, self.in_place)
-        slots = choose_survivors(self.kernels, self.eviction, *voters, self.length, kv)
-        for plane in (kv.k, kv.v):
-            self.kernels.move_entries(plane, slots, 0, plane, kv.table)
+        kv, latest = self.kv, (self.q, self.scales, self.in_place)
+        slots = choose_survivors(self.kernels, self.eviction, *latest, self.length, kv)
+        for tensor in (kv.k, kv.v):
+            self.kernels.move_entries(tensor, slots, 0, tensor, kv.table)
         # Each is [N, Hkv, survivors, D].
-        packed = (plane[kv.table].transpose(1, 2).flatten(2, 3) for plane in (kv.k, kv.v))
-        return [plane[:, :, : self.eviction.survivors] for plane in packed]
+        packed = (tensor[kv.table].transpose(1, 2).flatten(2, 3) for tensor in (kv.k, kv.v))
+        return [tensor[:, :, : self.eviction.survivors] for tensor in packed]
 
 
 def assert_scores(actual, expected, tolerance=2e-5):
@@ -138,10 +140,10 @@ def test_parts_of_attention_merge_into_the_whole(target):
     for dtype, dim in ((torch.float32, 16), (target.half, 128)):
         case = make_case(target, [200], [70], 4, 2, dim, dtype=dtype)
         own = [column[:1] for column in (case.queries.first_rows, case.queries.counts)]
-        seat, outputs = case.queries.seats[:1], []
+        request_slot, outputs = case.queries.request_slots[:1], []
         later = replace(case.kv, table=case.kv.table[:, 64 // case.kv.page_size :].contiguous())
         for kv, length, causal in ((case.kv, 64, False), (later, 136, True)):
-            queries = Queries(*own, seat, target.ints([length]), longest=70)
+            queries = Queries(*own, request_slot, target.ints([length]), longest=70)
             outputs.append(target.kernels.attend_in_part(case.q, kv, queries, case.scale, causal))
         (before, before_sum), (after, after_sum) = outputs
         share = (before_sum - torch.logaddexp2(before_sum, after_sum)).exp2()

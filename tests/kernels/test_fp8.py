@@ -65,14 +65,14 @@ def test_the_cache_holds_each_head_rounded_to_nearest(target):
     qkv[0, 3] = 0
     # Ties, at a scale of 1: between normal codes, between subnormal ones, and with zero.
     qkv[1, 4, :6] = torch.tensor([448, 17, 19, -2.5 * 2**-9, 3.5 * 2**-9, 2**-10])
-    planes = torch.zeros(2, 4, 3, 16, 80, dtype=torch.uint8, device=target.device)
-    kv = PagedKV(*planes, None, *planes[..., :1].float())
+    tensors = torch.zeros(2, 4, 3, 16, 80, dtype=torch.uint8, device=target.device)
+    kv = PagedKV(*tensors, None, *tensors[..., :1].float())
     slots = target.ints([63, 0, 17, 18, 40])
     target.kernels.rotate_and_cache(qkv, kv, slots, None, None)
-    for rows, plane, scales in ((qkv[:, 2:5], kv.k, kv.k_scales), (qkv[:, 5:], kv.v, kv.v_scales)):
+    for rows, tensor, scales in ((qkv[:, 2:5], kv.k, kv.k_scales), (qkv[:, 5:], kv.v, kv.v_scales)):
         codes, expected_scales, _ = quantized_rows(rows)
         torch.testing.assert_close(scales[slots // 16, :, slots % 16], expected_scales)
-        assert torch.equal(values_of(plane[slots // 16, :, slots % 16]), values_of(codes))
+        assert torch.equal(values_of(tensor[slots // 16, :, slots % 16]), values_of(codes))
         assert scales.count_nonzero() == 5 * 3
 
 

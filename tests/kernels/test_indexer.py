@@ -11,17 +11,17 @@ pytestmark = on_both_backends
 
 @pytest.mark.parametrize("is_fp8", [False, True])
 @pytest.mark.parametrize(
-    ("dim", "width", "normed", "turning", "centred"),
+    ("dim", "width", "normed", "rope_dim", "centred"),
     [(192, 576, 512, 64, False), (128, 128, 128, 64, True), (14, 26, 20, 6, False)],
 )
-def test_rotate_and_cache_row(target, dim, width, normed, turning, centred, is_fp8):
+def test_rotate_and_cache_row(target, dim, width, normed, rope_dim, centred, is_fp8):
     both = target.randn(3, 10 * dim + width) + 1
     q, row = both[:, :-width].unflatten(1, (10, dim)), both[:, -width:]
     norm = Norm(target.randn(normed), target.randn(normed) if centred else None, 1e-2)
-    turns = target.randn(3, turning // 2)
+    turns = target.randn(3, rope_dim // 2)
 
     def turned(x):
-        kept, real, imaginary = x.tensor_split([-turning, -turning // 2], -1)
+        kept, real, imaginary = x.tensor_split([-rope_dim, -rope_dim // 2], -1)
         pairs = torch.complex(real, imaginary) * (1j * turns[:, None]).exp()
         return torch.cat([kept, pairs.real, pairs.imag], -1)
 
@@ -65,8 +65,11 @@ def test_top_tokens_break_ties_by_position(target, levels, count):
     scores = (torch.randint(levels, (5, width * 64)) - levels // 2).to(target.device) / 7
     for row, length in enumerate(lengths):
         scores[row, length if length > count else 0 :] = torch.nan
-    seats, kv_lens = target.ints(range(5)), target.ints(lengths)
-    queries, kept = Queries(seats, seats * 0 + 1, seats, kv_lens, 1), kv_lens.clamp(max=count)
+    request_slots, kv_lens = target.ints(range(5)), target.ints(lengths)
+    queries, kept = (
+        Queries(request_slots, request_slots * 0 + 1, request_slots, kv_lens, 1),
+        kv_lens.clamp(max=count),
+    )
     selection = target.kernels.top_tokens(scores, kv, queries, kept, count)
     for row, length in enumerate(lengths):
         best = scores[row, :length].argsort(descending=True, stable=True)[:count].sort().values

@@ -40,7 +40,7 @@ def test_floors_by_hand():
         Outline.of_shape("tiny", config, torch.device("cpu"), "auto"), Kernels("torch")
     ).decoder
     layers, head = 2 * (128 * 64 + 64 * 64 + 3 * 96 * 64), 256 * 64
-    cache = (11 + 12) * 2 * 2 * 32  # keys seen, layers, planes, channels
+    cache = (11 + 12) * 2 * 2 * 32  # keys seen, layers, cache tensors, channels
     assert decode_floor_s(decoder, [(10, 2)], 2, Ceilings(4, 1)) == cache + 2 * (layers + head)
     assert prefill_floor_s(decoder, [3], Ceilings(1, 1)) == 2 * layers * 3 + 4 * 64 * 6 * 2
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsegen.runtime.options import Options
-from sparsegen.runtime.planning.policies import Bounded, Dense
-from sparsegen.runtime.planning.ranges import ChunkRanges
-from sparsegen.runtime.planning.scheduler import Limits
+from sparsegen.runtime.config.options import Options
+from sparsegen.runtime.modes.evict.ranges import ChunkRanges
+from sparsegen.runtime.scheduler.policies import Bounded, Dense
+from sparsegen.runtime.scheduler.scheduler import Limits
 from support.fake_device import PAGE, PROMPTS, simulate
 
 

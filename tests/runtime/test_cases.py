@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from sparsegen.runtime import Engine, Request, SetupError
-from sparsegen.runtime.execution.cache import WORKSPACE_BYTES
-from sparsegen.runtime.loading import load_weights, read_outline
-from sparsegen.runtime.options import Options
+from sparsegen.runtime.config.options import Options
+from sparsegen.runtime.engine.loading import load_weights, read_outline
+from sparsegen.runtime.worker.cache import WORKSPACE_BYTES
 from support.checkpoints import GPT2, GROUPED, SMOL, copy_real, edit_json
 from support.engines import generate, load, prompts, token_ids
 

@@ -7,7 +7,8 @@ import yaml
 
 from sparsegen.presets import shipped
 from sparsegen.runtime import SetupError
-from sparsegen.runtime.execution import indexing, packing, unpacking
+from sparsegen.runtime.worker import packing
+from sparsegen.runtime.worker.attention import indexed, unpacked
 from support.checkpoints import oracle_logits, save_byte_tokenizer
 from support.engines import (
     LOSSLESS,
@@ -41,9 +42,9 @@ def test_output_does_not_depend_on_the_form_or_the_batch(tiny, target, name, mod
     expected = token_ids(alone, rows)
     assert (alone.stats.blocks_skipped > 0) == ("block_size" in mode)
     monkeypatch.setattr(packing, "SHORT_PASS_PREFIX", 100)
-    monkeypatch.setattr(unpacking, "BUNDLE_TOKENS", 90)
-    monkeypatch.setattr(unpacking, "MOST_HEADS", 3)
-    monkeypatch.setattr(indexing, "SCORED_QUERIES", 32)
+    monkeypatch.setattr(unpacked, "BUNDLE_TOKENS", 90)
+    monkeypatch.setattr(unpacked, "MOST_HEADS", 3)
+    monkeypatch.setattr(indexed, "SCORED_QUERIES", 32)
     for pads in (False, True):
         engine = load(tiny(name), target, **mode, kv_cache_tokens=384, max_num_batched_tokens=100)
         engine.runner.pads = pads
@@ -53,8 +54,8 @@ def test_output_does_not_depend_on_the_form_or_the_batch(tiny, target, name, mod
 
 
 def test_the_cache_holds_one_row_and_the_keys_of_each_indexer(tiny):
-    planes = load(tiny("glm-dsa")).runner.cache.planes
-    sizes = {name: (len(plane), *plane.shape[2::2]) for name, plane in planes.items()}
+    tensors = load(tiny("glm-dsa")).runner.cache.tensors
+    sizes = {name: (len(tensor), *tensor.shape[2::2]) for name, tensor in tensors.items()}
     assert sizes == {"k": (3, 1, 32 + 8), "index": (2, 1, 16)}
 
 
@@ -77,7 +78,7 @@ def test_an_fp8_cache_is_smaller_and_close(tiny, target, name):
     expected = first_logits(plain, rows)
     errors = (first_logits(small, rows) - expected).norm(dim=1) / expected.norm(dim=1)
     assert 1e-3 < errors.min() < 0.15  # others may have changed an expert or a chosen token
-    sizes = (sum(p.nbytes for p in e.runner.cache.planes.values()) for e in (plain, small))
+    sizes = (sum(p.nbytes for p in e.runner.cache.tensors.values()) for e in (plain, small))
     assert next(sizes) > 3 * next(sizes)
 
 

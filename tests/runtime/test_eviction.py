@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from sparsegen.runtime import Request, SetupError
-from sparsegen.runtime.execution import evictor, offloading
+from sparsegen.runtime.modes.evict import evictor, offloading
 from support.checkpoints import edit_json
 from support.engines import (
     generate,

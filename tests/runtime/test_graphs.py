@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsegen.runtime.execution import packing
-from sparsegen.runtime.execution.packing import Shape
+from sparsegen.runtime.worker import packing
+from sparsegen.runtime.worker.packing import Shape
 from support.engines import LOSSLESS, THIN, load, prompts, token_ids
 from support.eviction import EVICT
 from support.targets import GPU, on_both_backends, on_devices
@@ -28,9 +28,9 @@ def test_rounding_never_shrinks_a_shape(shape):
 
 
 @given(st.integers(1, 8192), st.data())
-def test_the_largest_shape_has_room_for_any_decode_step(seats, data):
-    rows = data.draw(st.integers(1, seats))
-    largest, step = Shape(*[seats] * 7).rounded(), Shape(*[rows] * 4, 0, 0, 0).rounded()
+def test_the_largest_shape_has_room_for_any_decode_step(request_slots, data):
+    rows = data.draw(st.integers(1, request_slots))
+    largest, step = Shape(*[request_slots] * 7).rounded(), Shape(*[rows] * 4, 0, 0, 0).rounded()
     assert all(room >= size for room, size in zip(largest, step, strict=True))
 
 
@@ -45,13 +45,13 @@ def test_padding_writes_to_no_live_slot(tiny, target):
         blank = engine.pool._blank
         blank.append(blank.pop(0))
         engine.runner.pads = pads
-        planes = engine.runner.cache.planes
-        planes["k"].fill_(torch.nan)
-        planes["v"].fill_(torch.nan)
+        tensors = engine.runner.cache.tensors
+        tensors["k"].fill_(torch.nan)
+        tensors["v"].fill_(torch.nan)
         if target == GPU:
             torch.cuda.synchronize()
         caches.append(
-            (token_ids(engine, rows, max_tokens=3), planes["k"][:, 1:], planes["v"][:, 1:])
+            (token_ids(engine, rows, max_tokens=3), tensors["k"][:, 1:], tensors["v"][:, 1:])
         )
     (exact_tokens, *exact), (padded_tokens, *padded) = caches
     assert padded_tokens == exact_tokens

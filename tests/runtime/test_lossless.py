@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sparsegen.kernels.torch_ops import sampling
-from sparsegen.runtime import Request, SetupError, modes
+from sparsegen.runtime import Request, SetupError
+from sparsegen.runtime.modes import table as modes
 from support.engines import LOSSLESS, load, prompts, rows_that_share_a_prefix, token_ids
 from support.targets import TWINS, on_devices, on_triton
 

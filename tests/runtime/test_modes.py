@@ -57,10 +57,10 @@ def test_sparse_with_every_block_selected_equals_dense(tiny, target, name):
     assert token_ids(load(tiny(name), target, **THIN | {"sparse_ratio": 1.0}), rows) == dense
 
 
-def cached(engine, plane, entries):
-    """[layers, heads, entries, width] of the row in the first seat."""
+def cached(engine, tensor, entries):
+    """[layers, heads, entries, width] of the row in the first request slot."""
     cache = engine.runner.cache
-    return cache.planes[plane][:, cache.table[1]].transpose(1, 2).flatten(2, 3)[:, :, :entries]
+    return cache.tensors[tensor][:, cache.table[1]].transpose(1, 2).flatten(2, 3)[:, :, :entries]
 
 
 @on_devices

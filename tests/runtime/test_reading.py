@@ -6,8 +6,8 @@ import pytest
 from sparsegen.models.checkpoint import Checkpoint
 from sparsegen.models.tokenizer import Tokenizer
 from sparsegen.runtime import Request
-from sparsegen.runtime.jobs.reading import Reading, parse_row
-from sparsegen.runtime.jobs.source import filled_lines
+from sparsegen.runtime.io.reading import Reading, parse_row
+from sparsegen.runtime.io.source import filled_lines
 from support.checkpoints import GPT2
 
 USER = {"role": "user", "content": "hi"}

@@ -7,11 +7,11 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsegen.runtime.options import Options
-from sparsegen.runtime.planning.drafting import Load, StepCosts, best_length
-from sparsegen.runtime.planning.plan import Read
-from sparsegen.runtime.planning.policies import Dense, Lossless, Rectified
-from sparsegen.runtime.planning.scheduler import Limits
+from sparsegen.runtime.config.options import Options
+from sparsegen.runtime.modes.lossless.drafting import Load, StepCosts, best_length
+from sparsegen.runtime.scheduler.plan import Read
+from sparsegen.runtime.scheduler.policies import Dense, Lossless, Rectified
+from sparsegen.runtime.scheduler.scheduler import Limits
 from support.fake_device import BLOCK, PAGE, PROMPTS, simulate
 
 THIN = {"block_size": BLOCK, "min_blocks": 0, "local_blocks": 1, "sink_blocks": 0}
@@ -130,5 +130,5 @@ def test_read_fraction_counts_summaries_and_rectification():
 
 
 def test_planning_imports_no_torch():
-    code = "import sys, sparsegen.runtime.planning.scheduler; sys.exit('torch' in sys.modules)"
+    code = "import sys, sparsegen.runtime.scheduler.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -9,9 +9,10 @@ import psutil
 import pytest
 import torch
 
-from sparsegen.runtime import Engine, Request, SetupError, loading
-from sparsegen.runtime.options import Options
-from sparsegen.runtime.parallel import team
+from sparsegen.runtime import Engine, Request, SetupError
+from sparsegen.runtime.config.options import Options
+from sparsegen.runtime.engine import loading
+from sparsegen.runtime.parallel.ranks import group
 from support.engines import (
     LOSSLESS,
     THIN,
@@ -120,7 +121,7 @@ def two_gpus(monkeypatch):
     """With one GPU, NCCL is told that the ranks are on two hosts, and joins them over loopback."""
     if torch.cuda.device_count() < 2:
         monkeypatch.setattr(loading, "rank_devices", lambda first, ranks: [first] * ranks)
-        monkeypatch.setattr(team, "FOLLOWER", ["env", "NCCL_HOSTID=other", *team.FOLLOWER])
+        monkeypatch.setattr(group, "FOLLOWER", ["env", "NCCL_HOSTID=other", *group.FOLLOWER])
         monkeypatch.setenv("NCCL_NET", "Socket")
 
 

@@ -29,7 +29,7 @@ def visibility(count, length, device, causal=True, window=None):
 
 @dataclass
 class Case:
-    """Sequences in shuffled pages and seats, with NaN in every unused slot and a padding entry."""
+    """Sequences in shuffled order, with NaN in every unused cache slot and a padding entry."""
 
     q: torch.Tensor
     keys: list
@@ -83,16 +83,18 @@ def make_case(
     k = torch.full(shape, torch.nan, dtype=dtype, device=target.device)
     v = k[..., :value_dim] if is_latent else k.clone()
     pages = (torch.randperm(sum(needed)) + first_page + 1).split(needed)
-    seats = (torch.randperm(len(lengths)) + 1).tolist()
+    request_slots = (torch.randperm(len(lengths)) + 1).tolist()
     table = torch.zeros(len(lengths) + 1, max(needed) + 1, dtype=torch.int32)
-    for seat, own, own_keys, own_values in zip(seats, pages, keys, values, strict=True):
-        table[seat, : len(own)] = own
+    for request_slot, own, own_keys, own_values in zip(
+        request_slots, pages, keys, values, strict=True
+    ):
+        table[request_slot, : len(own)] = own
         tokens = torch.arange(len(own_keys))
         k[own[tokens // page_size], :, tokens % page_size] = own_keys
         v[own[tokens // page_size], :, tokens % page_size] = own_values
 
     first_rows = [0, *itertools.accumulate(counts)][:-1]
-    columns = (target.ints([*column, 0]) for column in (first_rows, counts, seats, lengths))
+    columns = (target.ints([*column, 0]) for column in (first_rows, counts, request_slots, lengths))
     kv = PagedKV(k, v, table.to(target.device))
     return Case(q, keys, values, list(counts), kv, Queries(*columns, longest=max(counts)))
 

@@ -13,7 +13,6 @@ from triton.runtime.jit import JITFunction
 
 from sparsegen.kernels import triton_ops as ops
 from sparsegen.kernels.layout import (
-    Ballot,
     Drafts,
     Draws,
     KeyCodes,
@@ -21,9 +20,10 @@ from sparsegen.kernels.layout import (
     Mask,
     Norm,
     PagedKV,
+    ProcessorTables,
     Queries,
     Routing,
-    SteeringTables,
+    ScoreState,
 )
 from sparsegen.kernels.triton_ops import launch
 
@@ -107,7 +107,9 @@ def call_plain():
     ops.add_norm(x[:1], ops.linear_in_parts(x[:1], layer), Norm(x[0], x[0], 1e-6))
     logits, draws = torch.zeros(4, 151_936, dtype=half), Draws(*torch.zeros(3, 4), *ints(4, 4))
     ops.verify(logits, draws, Drafts(ints(4), ints(4), logits), ops.sample(logits, draws))
-    ops.steer(logits, *ints(2, 4), SteeringTables(ints(4), *torch.zeros(2, 4), *ints(2, 4)))
+    ops.process_logits(
+        logits, *ints(2, 4), ProcessorTables(ints(4), *torch.zeros(2, 4), *ints(2, 4))
+    )
 
 
 def fp8_layer(*shape):
@@ -154,20 +156,20 @@ def evict(*shape, window, is_fp8=False):
         scales = kv.k[..., :1].float()
         kv = PagedKV(kv.k.byte(), kv.k.byte(), kv.table, scales, scales)
     latest = q.new_zeros(4, window, *q.shape[1:])
-    ballot = Ballot.blank(latest, torch.zeros(4), shape[1], range(4, 200), is_fp8)
-    ops.total_keys(ballot, kv, 0)
-    ops.weigh_keys(ballot, kv, 0)
+    state = ScoreState.blank(latest, torch.zeros(4), shape[1], range(4, 200), is_fp8)
+    ops.total_keys(state, kv, 0)
+    ops.weigh_keys(state, kv, 0)
     ops.move_entries(kv.k, ints(4, shape[1], 100), 0, kv.k, kv.table)
     ops.remember_queries(q, ints(32), q)
     ops.attend_in_part(q, kv, queries, scale, causal=is_fp8)
-    return ballot
+    return state
 
 
 def call_eviction():
     evict(16, 8, 128, 128, torch.bfloat16, window=32)
     evict(128, 1, 576, 512, torch.bfloat16, window=64)
-    ballot = evict(4, 4, 13, 13, torch.float32, window=5)
-    ops.blend_scores(ballot, torch.zeros(4, 4, 256), 0.1, 7)
+    state = evict(4, 4, 13, 13, torch.float32, window=5)
+    ops.blend_scores(state, torch.zeros(4, 4, 256), 0.1, 7)
 
 
 # Beside sm_86, an A100 differs in attention's tiles, and Ada in its instructions for FP8.

@@ -11,7 +11,9 @@ from sparsegen.cli.app import app
 
 # Forked from a server that has imported torch, each process starts at once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["sparsegen.runtime.parallel.fleet", "sparsegen.runtime.jobs.files"])
+CONTEXT.set_forkserver_preload(
+    ["sparsegen.runtime.parallel.replicas.pool", "sparsegen.runtime.io.job"]
+)
 
 
 def run_apart(arguments, log, **fault):

@@ -2,7 +2,7 @@
 
 import torch
 
-from sparsegen.runtime.options import Options
+from sparsegen.runtime.config.options import Options
 
 # Small enough that sequences of a hundred tokens evict many times.
 EVICT = {"preset": "evict", "kv_budget": 48, "evict_window": 6, "evict_smoothing": 3}

@@ -5,12 +5,12 @@ from collections import Counter
 
 from hypothesis import strategies as st
 
-from sparsegen.runtime.planning.budget import BudgetScheduler
-from sparsegen.runtime.planning.pages import PagePool
-from sparsegen.runtime.planning.plan import PENDING, Draw, Read
-from sparsegen.runtime.planning.scheduler import Limits, Scheduler
-from sparsegen.runtime.planning.sequence import Sequence
-from sparsegen.runtime.planning.tally import Tally
+from sparsegen.runtime.modes.evict.scheduler import BudgetScheduler
+from sparsegen.runtime.scheduler.pages import PagePool
+from sparsegen.runtime.scheduler.plan import PENDING, Draw, Read
+from sparsegen.runtime.scheduler.scheduler import Limits, Scheduler
+from sparsegen.runtime.scheduler.sequence import Sequence
+from sparsegen.runtime.scheduler.tally import Tally
 
 PAGE, BLOCK, STOP = 8, 4, 0
 
@@ -22,14 +22,14 @@ class FakeDevice:
         self.table, self.entries, self.summaries, self.last = {}, {}, {}, {}
         self.eviction, self.host, self.queries = eviction, [], {}
 
-    def slot(self, seat, position):
-        return self.table[seat, position // PAGE], position % PAGE
+    def slot(self, request_slot, position):
+        return self.table[request_slot, position // PAGE], position % PAGE
 
-    def read(self, seat, positions):
-        return tuple(self.entries[self.slot(seat, position)] for position in positions)
+    def read(self, request_slot, positions):
+        return tuple(self.entries[self.slot(request_slot, position)] for position in positions)
 
-    def block(self, seat, index):
-        return self.read(seat, range(index * BLOCK, (index + 1) * BLOCK))
+    def block(self, request_slot, index):
+        return self.read(request_slot, range(index * BLOCK, (index + 1) * BLOCK))
 
     def in_pages(self, pages, count):
         return [self.entries.get((pages[i // PAGE], i % PAGE)) for i in range(count)]
@@ -40,34 +40,36 @@ class FakeDevice:
             assert first in (0, len(self.host))
             self.host[first:] = self.in_pages(pages, len(pages) * PAGE)
         touched = Counter(page for c in plan.compactions for page in {*c.pages, *c.new_pages})
-        for seat, count, from_host, pages, new_pages in plan.compactions:
+        for request_slot, count, from_host, pages, new_pages in plan.compactions:
             assert all(touched[page] == 1 for page in new_pages)  # they run at once
             held = self.host[:count] if from_host else self.in_pages(pages, count)
-            latest = tuple(self.queries[seat][-self.eviction.window :])
+            latest = tuple(self.queries[request_slot][-self.eviction.window :])
             ranked = sorted(range(count), key=lambda i: hash((held[i], latest)))
             for place, index in enumerate(sorted(ranked[: self.eviction.survivors])):
                 self.entries[new_pages[place // PAGE], place % PAGE] = held[index]
 
     def run(self, plan):
         self.evict(plan)
-        self.queries |= {admission.seat: [] for admission in plan.admitted}
-        self.table |= {(seat, index): page for seat, index, page in plan.new_pages}
-        for seat, blocks in plan.stale_blocks:
-            self.summaries |= {self.slot(seat, i * BLOCK): self.block(seat, i) for i in blocks}
+        self.queries |= {admission.request_slot: [] for admission in plan.admitted}
+        self.table |= {(request_slot, index): page for request_slot, index, page in plan.new_pages}
+        for request_slot, blocks in plan.stale_blocks:
+            self.summaries |= {
+                self.slot(request_slot, i * BLOCK): self.block(request_slot, i) for i in blocks
+            }
         tokens, sampled = iter(plan.tokens), []
         for place, span in enumerate(plan.spans):
             offloaded = tuple(self.host[: span.evicted]) if place == plan.over_host else ()
             if span.read is Read.SPARSE:
                 for index in range(span.start // BLOCK):
-                    summary = self.summaries[self.slot(span.seat, index * BLOCK)]
-                    assert summary == self.block(span.seat, index)
+                    summary = self.summaries[self.slot(span.request_slot, index * BLOCK)]
+                    assert summary == self.block(span.request_slot, index)
             for position in range(span.start, span.start + span.length):
                 token = next(tokens)
-                token = self.last[span.seat] if token == PENDING else token
-                before = offloaded + self.read(span.seat, range(position - span.evicted))
+                token = self.last[span.request_slot] if token == PENDING else token
+                before = offloaded + self.read(span.request_slot, range(position - span.evicted))
                 entry = hash((token, span.kept_blocks, before))
-                self.entries[self.slot(span.seat, position - span.evicted)] = entry, token
-                self.queries[span.seat].append(entry)
+                self.entries[self.slot(span.request_slot, position - span.evicted)] = entry, token
+                self.queries[span.request_slot].append(entry)
                 if span.samples and span.start + span.length - position <= span.checks + 1:
                     is_exact = span.read is Read.FULL and all(
                         earlier == hash((fed, 0, before[:index]))
@@ -77,7 +79,7 @@ class FakeDevice:
                     is_right = is_exact or (span.drafts and entry % self.wrong_every)
                     sampled.append((text if is_right else entry) % 29)
             if span.samples:
-                self.last[span.seat] = sampled[-1]
+                self.last[span.request_slot] = sampled[-1]
         return sampled
 
 
@@ -115,7 +117,7 @@ def simulate(
         reissued = {page for *_, page in step.plan.new_pages}
         for span in step.plan.spans:
             first = span.start - span.evicted
-            written = {device.slot(span.seat, first + i)[0] for i in range(span.length)}
+            written = {device.slot(span.request_slot, first + i)[0] for i in range(span.length)}
             assert not written & shared - reissued
         for sequence, row in scheduler.receive(*in_flight) if in_flight else ():
             if sequence in live:

@@ -161,7 +161,7 @@ def load_cached(
     DIM: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """`load_rows` from a plane, its scales or None, rows of it, and which of them are valid."""
+    """`load_rows` from a tensor, its scales or None, rows of it, and which of them are valid."""
     rows, valid = cached[2], cached[3]
     # Triton 3.6 takes rows that come in aligned runs to be aligned each, and would load too wide.
     starts = cached[0] + tl.multiple_of(rows * STRIDE, STRIDE & -STRIDE)

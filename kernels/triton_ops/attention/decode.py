@@ -61,7 +61,7 @@ def _decode(
     launch(
         _attend_runs, (slices, shares), card,
         q, kv.k, kv.k_scales, kv.v, kv.v_scales, out, partials, log_sums, arrivals,
-        queries.first_rows, queries.seats, queries.kv_lens, len(queries),
+        queries.first_rows, queries.request_slots, queries.kv_lens, len(queries),
         units, units.shape[-1], selection.kept if selection else None, scale * LOG2_E.value,
         UNIT=selection.block_size if selection else geo.page_size, WINDOW=window or 0,
         HEADS=power_of_two(heads), ROWS=tiles.rows, KEYS=tiles.keys,
@@ -106,7 +106,7 @@ def _attend_runs(
     log_sums: tl.tensor,
     arrivals: tl.tensor,
     first_rows: tl.tensor,
-    seats: tl.tensor,
+    request_slots: tl.tensor,
     kv_lens: tl.tensor,
     batch: tl.tensor,
     units: tl.tensor,
@@ -126,7 +126,7 @@ def _attend_runs(
     head, share = tl.program_id(0) // SLICES, tl.program_id(1)
     first_head = head * geo.group + (tl.program_id(0) % SLICES) * HEADS
     heads = (head + 1) * geo.group - first_head
-    lanes, planes = tl.arange(0, ROWS), (k, k_scales, v, v_scales)
+    lanes, tensors = tl.arange(0, ROWS), (k, k_scales, v, v_scales)
 
     _, _, all_tiles = _visible_range(kv_lens, kept, tl.arange(0, SCAN), batch, UNIT, WINDOW, KEYS)
     work = tl.sum(all_tiles, 0)
@@ -138,7 +138,9 @@ def _attend_runs(
     while cursor < stop:
         begin, end, tiles = _visible_range(kv_lens, kept, sequence, batch, UNIT, WINDOW, KEYS)
         row = tl.load(first_rows + sequence).to(tl.int64) * ALL_HEADS + first_head
-        listing = tl.load(seats + sequence) if kept is None else sequence * geo.kv_heads + head
+        listing = (
+            tl.load(request_slots + sequence) if kept is None else sequence * geo.kv_heads + head
+        )
         listed = units + listing * units_stride
         run_stop = tl.minimum(stop, sequence_start + tiles)
         await_inputs()  # as late as can be: all so far was known before the step began
@@ -153,7 +155,7 @@ def _attend_runs(
                 rows = page_rows(listed, head, tile * KEYS, end, KEYS, geo)
             else:
                 rows = block_rows(listed, head, tokens, end, UNIT, geo)
-            softmax = take_in(softmax, queries, planes, rows, valid, valid[None, :], scale, geo)
+            softmax = take_in(softmax, queries, tensors, rows, valid, valid[None, :], scale, geo)
         output, log_sum = finish(softmax, geo)
 
         if run_stop - cursor == tiles:

@@ -125,8 +125,8 @@ def _split_count(programs: int, tiles: AttentionTiles, card: Card) -> int:
     return MAX_SPLITS
 
 
-def _descriptor(plane: Tensor, keys: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(plane.flatten(0, 2), [keys, plane.shape[3]])
+def _descriptor(tensor: Tensor, keys: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(tensor.flatten(0, 2), [keys, tensor.shape[3]])
 
 
 def _extend(
@@ -152,7 +152,7 @@ def _extend(
     launch(
         _attend_tile, (_row_tiles(q, queries, geo, tiles), geo.kv_heads, splits), card_of(q.device),
         q, kv.k, kv.k_scales, kv.v, kv.v_scales, k_tiles, v_tiles, out, log_sums,
-        queries.first_rows, queries.counts, queries.seats, queries.kv_lens, len(queries),
+        queries.first_rows, queries.counts, queries.request_slots, queries.kv_lens, len(queries),
         queries.longest, kv.table, kv.table.stride(0),
         mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E.value,
         CAUSAL=causal or bool(window), WINDOW=window or 0,
@@ -176,7 +176,7 @@ def _attend_tile(
     log_sums: tl.tensor,
     first_rows: tl.tensor,
     counts: tl.tensor,
-    seats: tl.tensor,
+    request_slots: tl.tensor,
     kv_lens: tl.tensor,
     batch: tl.tensor,
     longest: tl.tensor,
@@ -204,7 +204,7 @@ def _attend_tile(
         return
 
     count, kv_len = tl.load(counts + sequence), tl.load(kv_lens + sequence)
-    pages = table + tl.load(seats + sequence) * table_stride
+    pages = table + tl.load(request_slots + sequence) * table_stride
     first_pair = (tile - first_tile) * ROWS
     pairs = first_pair + tl.arange(0, ROWS)
     tokens = pairs // geo.group
@@ -223,8 +223,8 @@ def _attend_tile(
     share = tl.cdiv(tl.cdiv(end, KEYS) - first, splits)
     first += split * share
     stop = tl.minimum(first + share, tl.cdiv(end, KEYS))
-    planes = k, k_scales, v, v_scales
-    cache = planes, pages, head, end
+    tensors = k, k_scales, v, v_scales
+    cache = tensors, pages, head, end
     last_seen = prefix + tokens if CAUSAL else tl.full([ROWS], -1, tl.int32) + end
     lines = None
     if mask is not None:
@@ -244,7 +244,9 @@ def _attend_tile(
             every = tl.full([KEYS], True, tl.int1)
             rows = page_rows(pages, head, step * KEYS, end, KEYS, geo)
             if geo.paired:
-                softmax = take_in(softmax, queries, planes, rows, every, every[None, :], scale, geo)
+                softmax = take_in(
+                    softmax, queries, tensors, rows, every, every[None, :], scale, geo
+                )
             else:
                 if k_tiles is not None:
                     row = page_row(pages, head, step * KEYS, end, geo)
@@ -252,7 +254,7 @@ def _attend_tile(
                     logits = dot(queries[0], tl.trans(k_tiles.load([row, 0])), logits)
                     values = v_tiles.load([row, 0])
                 else:
-                    logits, values = read_tile(queries, planes, rows, every, geo)
+                    logits, values = read_tile(queries, tensors, rows, every, geo)
                 if HOLD_PEAK:
                     softmax = absorb_at_peak(softmax, logits, values, scale)
                 else:
@@ -286,7 +288,7 @@ def _absorb_masked(
     geo: tl.constexpr,
 ) -> tl.tuple:
     """Take in the tiles of keys from `first` to `stop`, each row up to its `last_seen` key."""
-    planes, pages, head, end = cache
+    tensors, pages, head, end = cache
     for step in tl.range(first, stop, num_stages=1 if WINDOW == 0 and mask_lines is None else 2):
         keys = step * KEYS + tl.arange(0, KEYS)
         valid = keys < end
@@ -297,7 +299,7 @@ def _absorb_masked(
             places = mask_lines[:, None] + keys[None, :]
             visible &= tl.load(places, visible & live[:, None], other=0) != 0
         rows = page_rows(pages, head, step * KEYS, end, KEYS, geo)
-        softmax = take_in(softmax, queries, planes, rows, valid, visible, scale, geo)
+        softmax = take_in(softmax, queries, tensors, rows, valid, visible, scale, geo)
     return softmax
 
 

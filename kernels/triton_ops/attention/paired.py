@@ -37,7 +37,7 @@ def _key_products(
 def absorb_pairs(
     softmax: tl.tuple,
     queries: tl.tuple,
-    planes: tl.tuple,
+    tensors: tl.tuple,
     rows: tl.tensor,
     valid: tl.tensor,
     visible: tl.tensor,
@@ -46,19 +46,19 @@ def absorb_pairs(
 ) -> tl.tuple:
     """`read_tile` and `absorb` in one."""
     peak, total, even, odd = softmax
-    starts = planes[0].to(tl.pointer_type(tl.int16)) + rows * (geo.dim // 2)
+    starts = tensors[0].to(tl.pointer_type(tl.int16)) + rows * (geo.dim // 2)
     words = load_rows(starts, valid, 0, geo.main // 2, geo.dim // 2)
     logits = tl.zeros([peak.shape[0], rows.shape[0]], tl.float32)
     logits = _key_products(queries[0], queries[1], words, logits)
     if geo.rest > 0:
         rest = load_rows(starts, valid, geo.main // 2, geo.rest // 2, geo.dim // 2)
         logits = _key_products(queries[2], queries[3], rest, logits)
-    scales = tl.load(planes[1] + rows, valid, other=0.0)
+    scales = tl.load(tensors[1] + rows, valid, other=0.0)
     logits = tl.where(visible, logits * (scales * scale)[None, :], float("-inf"))
     if not geo.shares_rows:
-        starts = planes[2].to(tl.pointer_type(tl.int16)) + rows * (geo.value_stride // 2)
+        starts = tensors[2].to(tl.pointer_type(tl.int16)) + rows * (geo.value_stride // 2)
         words = load_rows(starts, valid, 0, geo.value_tile // 2, geo.value_dim // 2)
-        scales = tl.load(planes[3] + rows, valid, other=0.0)
+        scales = tl.load(tensors[3] + rows, valid, other=0.0)
 
     new_peak = tl.maximum(peak, tl.max(logits, 1))
     weights, decay = tl.exp2(logits - new_peak[:, None]), tl.exp2(peak - new_peak)

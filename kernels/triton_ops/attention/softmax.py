@@ -24,11 +24,11 @@ def load_operands(starts: tl.tensor, valid: tl.tensor, geo: tl.constexpr) -> tl.
 
 @triton.jit
 def read_tile(
-    queries: tl.tuple, planes: tl.tuple, rows: tl.tensor, valid: tl.tensor, geo: tl.constexpr
+    queries: tl.tuple, tensors: tl.tuple, rows: tl.tensor, valid: tl.tensor, geo: tl.constexpr
 ) -> tl.tuple:
-    """Logits [ROWS, KEYS] and values [KEYS, Dv], from the planes k, k_scales, v and v_scales."""
+    """Logits [ROWS, KEYS] and values [KEYS, Dv], from the tensors k, k_scales, v and v_scales."""
     dtype: tl.constexpr = queries[0].dtype
-    cached = planes[0], planes[1], rows, valid
+    cached = tensors[0], tensors[1], rows, valid
     keys = load_cached(cached, geo.dim, 0, geo.main, geo.dim, dtype)
     logits = tl.zeros([queries[0].shape[0], rows.shape[0]], tl.float32)
     logits = dot(queries[0], tl.trans(keys), logits)
@@ -38,7 +38,7 @@ def read_tile(
     if geo.shares_rows:
         return logits, keys
     else:
-        cached = planes[2], planes[3], rows, valid
+        cached = tensors[2], tensors[3], rows, valid
         return logits, load_cached(
             cached, geo.value_stride, 0, geo.value_tile, geo.value_dim, dtype
         )
@@ -48,7 +48,7 @@ def read_tile(
 def take_in(
     softmax: tl.tuple,
     queries: tl.tuple,
-    planes: tl.tuple,
+    tensors: tl.tuple,
     rows: tl.tensor,
     valid: tl.tensor,
     visible: tl.tensor,
@@ -57,9 +57,9 @@ def take_in(
 ) -> tl.tuple:
     """Attend to the valid ones of these rows [KEYS], where `visible` [ROWS, KEYS] allows."""
     if geo.paired:
-        return absorb_pairs(softmax, queries, planes, rows, valid, visible, scale, geo)
+        return absorb_pairs(softmax, queries, tensors, rows, valid, visible, scale, geo)
     else:
-        logits, values = read_tile(queries, planes, rows, valid, geo)
+        logits, values = read_tile(queries, tensors, rows, valid, geo)
         return absorb(softmax, tl.where(visible, logits, float("-inf")), values, scale)
 
 

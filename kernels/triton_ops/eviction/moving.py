@@ -27,7 +27,7 @@ def remember_queries(q: Tensor, places: Tensor, ring: Tensor) -> None:
 def move_entries(source: Tensor, slots: Tensor, first: int, target: Tensor, table: Tensor) -> None:
     """Make the entry in slots[n, h, i] entry i of sequence n, for each head apart.
 
-    The planes may be one and the same, if no entry moves to a later place in its sequence.
+    The cache tensors may be one and the same, if no entry moves to a later place in its sequence.
 
     source: [pages, Hkv, page_size, width], the slots from `first` on; other slots are skipped
     slots:  [N, Hkv, kept] int32, contiguous

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...layout import NORM_EPS, Ballot, PagedKV
+from ...layout import NORM_EPS, PagedKV, ScoreState
 from ..attention.cache import Geometry, load_cached, load_queries
 from ..launch import LOG2_E, await_inputs, card_of, dot, launch, power_of_two
 
@@ -20,20 +20,20 @@ HELD_BYTES = 64 << 10
 BLENDED_ENTRIES = 1024
 
 
-def total_keys(ballot: Ballot, kv: PagedKV, first: int) -> None:
-    """The first pass: add a chunk's candidates to the ballot's totals.
+def total_keys(state: ScoreState, kv: PagedKV, first: int) -> None:
+    """The first pass: add a chunk's candidates to the state's totals.
 
     kv: line n of its table holds the entries of sequence n from `first` on
     """
-    _pass_over(ballot, kv, first, weighs=False)
+    _pass_over(state, kv, first, weighs=False)
 
 
-def weigh_keys(ballot: Ballot, kv: PagedKV, first: int) -> None:
+def weigh_keys(state: ScoreState, kv: PagedKV, first: int) -> None:
     """The second pass: write the attention and the likeness of a chunk's candidates."""
-    _pass_over(ballot, kv, first, weighs=True)
+    _pass_over(state, kv, first, weighs=True)
 
 
-def blend_scores(ballot: Ballot, scores: Tensor, mix: float, smoothing: int) -> None:
+def blend_scores(state: ScoreState, scores: Tensor, mix: float, smoothing: int) -> None:
     """Write mix * importance - (1 - mix) * redundancy at the candidates' places in `scores`.
 
     Importance is the most attention among `smoothing` neighbours, and redundancy the softmax of
@@ -43,26 +43,26 @@ def blend_scores(ballot: Ballot, scores: Tensor, mix: float, smoothing: int) -> 
     """
     launch(
         _blend, (scores.shape[0] * scores.shape[1],), card_of(scores.device),
-        ballot.attention, ballot.likeness, scores, scores.shape[2],
-        ballot.candidates.start, len(ballot.candidates), float(mix),
+        state.attention, state.likeness, scores, scores.shape[2],
+        state.candidates.start, len(state.candidates), float(mix),
         REACH=smoothing // 2, TILE=BLENDED_ENTRIES,
     )  # fmt: skip
 
 
-def _pass_over(ballot: Ballot, kv: PagedKV, first: int, weighs: bool) -> None:
-    q, held, candidates = ballot.q, ballot.held_by(kv, first), ballot.candidates
+def _pass_over(state: ScoreState, kv: PagedKV, first: int, weighs: bool) -> None:
+    q, held, candidates = state.q, state.held_by(kv, first), state.candidates
     geo = Geometry.of(q[0], kv)
     row_bytes, queries = (geo.main + geo.rest) * q.element_size(), max(16, power_of_two(q.shape[1]))
     keys = max(16, min(64, TILE_BYTES // (geo.main * q.element_size())))
     is_held = geo.group * queries * row_bytes <= HELD_BYTES
     launch(
         _read_keys, (len(q), geo.kv_heads), card_of(q.device),
-        q, ballot.scales, kv.k, kv.k_scales, kv.table, kv.table.stride(0),
-        ballot.peaks, ballot.masses, ballot.directions,
-        ballot.attention if weighs else None, ballot.likeness if weighs else None,
+        q, state.scales, kv.k, kv.k_scales, kv.table, kv.table.stride(0),
+        state.peaks, state.masses, state.directions,
+        state.attention if weighs else None, state.likeness if weighs else None,
         held.start - first, held.stop - first, first - candidates.start, len(candidates),
         WINDOW=q.shape[1], QUERIES=queries, KEYS=keys,
-        MEAN=ballot.pools_mean, UNROLL=geo.group if is_held else 1, geo=geo,
+        MEAN=state.pools_mean, UNROLL=geo.group if is_held else 1, geo=geo,
         num_stages=2 if geo.main <= 128 else 1,
     )  # fmt: skip
 

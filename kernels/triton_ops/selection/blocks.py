@@ -28,11 +28,11 @@ def summarize_blocks(
     k: Tensor,
     bounds: Tensor,
     table: Tensor,
-    seats: Tensor,
+    request_slots: Tensor,
     blocks: Tensor,
     k_scales: Tensor | None = None,
 ) -> None:
-    """Rebuild, in every layer, the summaries of whole blocks: blocks[i] of seat seats[i].
+    """Rebuild, in every layer, the summaries of whole blocks: blocks[i] of request_slots[i].
 
     k:      [layers, pages, Hkv, page_size, D]; FP8 codes if there are `k_scales`
     bounds: [layers, pages, Hkv, blocks in a page, 2 * D], each channel's minimum, then maximum
@@ -41,7 +41,7 @@ def summarize_blocks(
     per_page = bounds.shape[3]
     launch(
         _summarize, (len(blocks), kv_heads, layers), card_of(k.device),
-        k, k_scales, bounds, table, table.stride(0), seats, blocks, pages,
+        k, k_scales, bounds, table, table.stride(0), request_slots, blocks, pages,
         PER_PAGE=per_page, BLOCK=page_size // per_page, DIM=dim, TILE=channel_tile(dim),
         num_warps=1,
     )  # fmt: skip
@@ -62,7 +62,7 @@ def score_blocks(q: Tensor, kv: PagedKV, bounds: Tensor, queries: Queries) -> Te
     launch(
         _score, (ceil_div(programs, len(queries) * kv_heads), kv_heads, len(queries)), card,
         q, bounds, scores, kv.table, kv.table.shape[1],
-        queries.first_rows, queries.seats, queries.kv_lens,
+        queries.first_rows, queries.request_slots, queries.kv_lens,
         PER_PAGE=per_page, BLOCK=kv.page_size // per_page, DIM=dim, TILE=power_of_two(dim),
         GROUP=group, GROUP_TILE=min(power_of_two(group), 2 * rows),
         BLOCKS=rows, num_warps=2,
@@ -89,7 +89,7 @@ def top_blocks(
     blocks = torch.empty_like(scores, dtype=torch.int32)
     launch(
         _top, (batch, kv_heads), card_of(scores.device),
-        scores, blocks, kv.table, kv.table.shape[1], queries.seats, queries.kv_lens, kept,
+        scores, blocks, kv.table, kv.table.shape[1], queries.request_slots, queries.kv_lens, kept,
         sink_blocks, local_blocks,
         PER_PAGE=kv.page_size // block_size, BLOCK=block_size,
         SIZES=(widest // 512).bit_length(), num_warps=8 if widest == USUAL_BLOCKS else 16,
@@ -105,7 +105,7 @@ def _summarize(
     bounds: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
-    seats: tl.tensor,
+    request_slots: tl.tensor,
     blocks: tl.tensor,
     pages: tl.tensor,
     PER_PAGE: tl.constexpr,
@@ -116,7 +116,7 @@ def _summarize(
     entry, head, layer = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     await_inputs()
     block = tl.load(blocks + entry)
-    page = tl.load(table + tl.load(seats + entry) * table_width + block // PER_PAGE)
+    page = tl.load(table + tl.load(request_slots + entry) * table_width + block // PER_PAGE)
     row = ((layer * pages + page) * tl.num_programs(1) + head) * PER_PAGE + block % PER_PAGE
     cached = k, k_scales, row * BLOCK + tl.arange(0, BLOCK), tl.full([BLOCK], True, tl.int1)
     for first in range(0, DIM, TILE):
@@ -134,7 +134,7 @@ def _score(
     table: tl.tensor,
     table_width: tl.tensor,
     first_rows: tl.tensor,
-    seats: tl.tensor,
+    request_slots: tl.tensor,
     kv_lens: tl.tensor,
     PER_PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -146,7 +146,7 @@ def _score(
 ) -> None:
     head, sequence, kv_heads = tl.program_id(1), tl.program_id(2), tl.num_programs(1)
     summarized = tl.cdiv(tl.load(kv_lens + sequence), BLOCK) - 1
-    pages = table + tl.load(seats + sequence) * table_width
+    pages = table + tl.load(request_slots + sequence) * table_width
     members = tl.arange(0, GROUP_TILE)
     q_rows = (tl.load(first_rows + sequence).to(tl.int64) * kv_heads + head) * GROUP + members
     scores += (sequence * kv_heads + head).to(tl.int64) * table_width * PER_PAGE
@@ -173,7 +173,7 @@ def _top(
     chosen: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
-    seats: tl.tensor,
+    request_slots: tl.tensor,
     kv_lens: tl.tensor,
     kept: tl.tensor,
     sink: tl.tensor,
@@ -186,7 +186,7 @@ def _top(
     line = (sequence * tl.num_programs(1) + tl.program_id(1)).to(tl.int64) * table_width * PER_PAGE
     count = tl.cdiv(tl.load(kv_lens + sequence), BLOCK)
     wanted = tl.load(kept + sequence)
-    pages = table + tl.load(seats + sequence) * table_width
+    pages = table + tl.load(request_slots + sequence) * table_width
     await_inputs()
     # The scores sit in registers, so each length takes the branch of the narrowest tile.
     for size in tl.static_range(SIZES):

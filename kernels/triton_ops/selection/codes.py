@@ -38,19 +38,20 @@ def encode_keys(
     k: Tensor,
     copy: KeyCodes,
     table: Tensor,
-    seats: Tensor,
+    request_slots: Tensor,
     stretches: Tensor,
     ends: Tensor,
     k_scales: Tensor | None = None,
 ) -> None:
-    """Rebuild, in every layer, stretch stretches[i] of seats[i] from its tokens below ends[i].
+    """Rebuild, in every layer, stretches[i] of request_slots[i] from its tokens below ends[i].
 
-    k: [layers, pages, Hkv, page_size, D]; its FP8 scales and the planes of `copy` have layers too
+    k: [layers, pages, Hkv, page_size, D]; its FP8 scales and `copy` have layers too
     """
     layers, pages, kv_heads, page_size, dim = k.shape
     launch(
         _encode, (len(stretches), kv_heads, layers), card_of(k.device),
-        k, k_scales, copy.words, copy.bins, table, table.stride(0), seats, stretches, ends, pages,
+        k, k_scales, copy.words, copy.bins, table, table.stride(0),
+        request_slots, stretches, ends, pages,
         PER_PAGE=page_size // copy.stretch, STRETCH=copy.stretch, BITS=copy.bits, DIM=dim,
         TILE=channel_tile(dim), num_warps=ceil_div(copy.stretch, 32),
     )  # fmt: skip
@@ -88,14 +89,14 @@ def score_codes(
         _weigh_blocks, (shares, slices, batch), card,
         q, kv.k, kv.k_scales, copy.words, copy.bins, of_blocks, of_shares,
         kv.table, kv.table.shape[1],
-        queries.first_rows, queries.seats, queries.kv_lens, sink_blocks, local_blocks,
+        queries.first_rows, queries.request_slots, queries.kv_lens, sink_blocks, local_blocks,
         scale * LOG2_E.value, BLOCK=block_size, STRETCH=copy.stretch, BITS=copy.bits,
         HEADS=min(heads, MOST_HEADS), ALL_HEADS=heads, TILE=channel_tile(geo.dim), geo=geo,
         num_warps=warps, num_stages=STAGES,
     )  # fmt: skip
-    voters = ceil_div(card.multiprocessors * 8, batch * geo.kv_heads)
+    splits = ceil_div(card.multiprocessors * 8, batch * geo.kv_heads)
     launch(
-        _sum_shares, (min(voters, ceil_div(width, VOTE_BLOCKS)), geo.kv_heads, batch), card,
+        _sum_shares, (min(splits, ceil_div(width, VOTE_BLOCKS)), geo.kv_heads, batch), card,
         of_blocks, of_shares, scores, queries.kv_lens, width, shares, local_blocks,
         BLOCK=block_size, GROUP=geo.group, HEADS=heads, SHARES=MOST_SHARES, BLOCKS=VOTE_BLOCKS,
         num_warps=max(4, min(16, heads // 4)),
@@ -107,7 +108,7 @@ def score_codes(
 def _load_keys(
     stretch: tl.tuple, tokens: tl.tensor, first: tl.tensor, TILE: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
-    """From a plane, its scales, a stretch's first row and its last token.
+    """From a cache tensor, its scales, a stretch's first row and its last token.
 
     Tokens past the last one repeat it, which leaves the ranges as they are.
     """
@@ -124,7 +125,7 @@ def _encode(
     bins: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
-    seats: tl.tensor,
+    request_slots: tl.tensor,
     stretches: tl.tensor,
     ends: tl.tensor,
     pages: tl.tensor,
@@ -139,7 +140,7 @@ def _encode(
     entry, head, layer = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     await_inputs()
     stretch = tl.load(stretches + entry)
-    page = tl.load(table + tl.load(seats + entry) * table_width + stretch // PER_PAGE)
+    page = tl.load(table + tl.load(request_slots + entry) * table_width + stretch // PER_PAGE)
     row = ((layer * pages + page) * tl.num_programs(1) + head) * PER_PAGE + stretch % PER_PAGE
     lines = tl.arange(0, WORDS)
     source = k, k_scales, row * STRETCH, tl.load(ends + entry) - stretch * STRETCH - 1
@@ -234,7 +235,7 @@ def _weigh_blocks(
     table: tl.tensor,
     table_width: tl.tensor,
     first_rows: tl.tensor,
-    seats: tl.tensor,
+    request_slots: tl.tensor,
     kv_lens: tl.tensor,
     sink: tl.tensor,
     local: tl.tensor,
@@ -255,7 +256,7 @@ def _weigh_blocks(
     shares = tl.num_programs(0)
     kv_len = tl.load(kv_lens + sequence)
     scored = tl.cdiv(kv_len, BLOCK) - local  # one past the last block that is not local
-    pages = table + tl.load(seats + sequence) * table_width
+    pages = table + tl.load(request_slots + sequence) * table_width
     members = tl.program_id(1) % SLICES * HEADS + tl.arange(0, HEADS)
     q_rows = (tl.load(first_rows + sequence) * geo.kv_heads + head) * geo.group + members
     q_starts, real = q + q_rows.to(tl.int64) * geo.dim, members < geo.group

@@ -33,7 +33,7 @@ def score_tokens(q: Tensor, weights: Tensor, kv: PagedKV, queries: Queries, coun
     launch(
         _score_tokens, (len(queries), shares), card,
         q, weights, kv.k, kv.k_scales, scores, kv.table, kv.table.shape[1],
-        queries.first_rows, queries.seats, queries.kv_lens, count,
+        queries.first_rows, queries.request_slots, queries.kv_lens, count,
         HEADS=max(16, power_of_two(geo.group)), KEYS=SCORED_KEYS, geo=geo,
         num_stages=STAGES if q.element_size() == 2 else 1,
     )  # fmt: skip
@@ -52,7 +52,7 @@ def top_tokens(
     launch(
         _top_tokens, (len(queries),), card_of(scores.device),
         scores, listed, chosen, count, kv.table, kv.table.shape[1],
-        queries.seats, queries.kv_lens, kept,
+        queries.request_slots, queries.kv_lens, kept,
         PAGE=kv.page_size, TILE=RANKED_TOKENS, num_warps=RANKING_WARPS,
     )  # fmt: skip
     return Selection(chosen, kept, 1)
@@ -68,7 +68,7 @@ def _score_tokens(
     table: tl.tensor,
     table_width: tl.tensor,
     first_rows: tl.tensor,
-    seats: tl.tensor,
+    request_slots: tl.tensor,
     kv_lens: tl.tensor,
     count: tl.tensor,
     HEADS: tl.constexpr,
@@ -80,7 +80,7 @@ def _score_tokens(
     end = tl.load(kv_lens + query)
     if end <= count:
         return
-    pages = table + tl.load(seats + query) * table_width
+    pages = table + tl.load(request_slots + query) * table_width
     q_rows = tl.load(first_rows + query).to(tl.int64) * geo.group + heads
     main, rest = load_queries(q + q_rows * geo.dim, heads < geo.group, geo)
     gains = tl.load(weights + q_rows, heads < geo.group, other=0.0).to(tl.float32)
@@ -156,7 +156,7 @@ def _top_tokens(
     count: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
-    seats: tl.tensor,
+    request_slots: tl.tensor,
     kv_lens: tl.tensor,
     kept: tl.tensor,
     PAGE: tl.constexpr,
@@ -166,7 +166,7 @@ def _top_tokens(
     query, lanes = tl.program_id(0), tl.arange(0, TILE)
     await_inputs()
     end, wanted = tl.load(kv_lens + query), tl.load(kept + query)
-    pages = table + tl.load(seats + query) * table_width
+    pages = table + tl.load(request_slots + query) * table_width
     line = query.to(tl.int64) * table_width * PAGE
     scores, listed, chosen = scores + line, listed + line, chosen + query * count
 

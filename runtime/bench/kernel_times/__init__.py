@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from ...devices import choose_device, choose_kernels
-from ...settings import Placement
+from ...config.settings import Placement
+from ...worker.devices import choose_device, choose_kernels
 from ..report import KernelTime
 from ..timing import seconds_per_call
 from . import grouped, latent

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from ....kernels.backend import Kernels
-from ....kernels.layout import Ballot, Drafts, Draws, KeyCodes, Norm
-from ...settings import USUAL_INTERVAL, USUAL_WINDOW
+from ....kernels.layout import Drafts, Draws, KeyCodes, Norm, ScoreState
+from ...config.settings import USUAL_INTERVAL, USUAL_WINDOW
 from .problems import PAGE, Call, Case, Heads, Problem, Rig
 
 HEADS, KV_HEADS, DIM, HIDDEN, MLP, VOCABULARY = 28, 4, 128, 3584, 18944, 152_064
@@ -84,10 +84,19 @@ def _lowbit_calls(kernels: Kernels, problem: Problem) -> tuple[Call, Call]:
     words = q.new_empty(1, len(kv.k), KV_HEADS, PAGE * BITS // 16, DIM, dtype=torch.int16)
     bins = q.new_empty(1, len(kv.k), KV_HEADS, 1, 2 * DIM, dtype=torch.float16)
     layers, layer = KeyCodes(words, bins, BITS, PAGE), KeyCodes(words[0], bins[0], BITS, PAGE)
-    seats, stretches = problem.stretches(PAGE)
-    ends, scales = problem.queries.kv_lens[seats], _layered_scales(problem)
+    request_slots, stretches = problem.stretches(PAGE)
+    ends, scales = problem.queries.kv_lens[request_slots], _layered_scales(problem)
     return (
-        partial(kernels.encode_keys, kv.k[None], layers, kv.table, seats, stretches, ends, scales),
+        partial(
+            kernels.encode_keys,
+            kv.k[None],
+            layers,
+            kv.table,
+            request_slots,
+            stretches,
+            ends,
+            scales,
+        ),
         partial(kernels.score_codes, q, kv, layer, problem.queries, problem.scale, *LAYOUT),
     )
 
@@ -96,12 +105,12 @@ def _eviction(rig: Rig, rows: int, budget: int) -> Iterator[Case]:
     kernels, problem = rig.kernels, rig.problem(GROUPED, rows, budget, USUAL_WINDOW)
     kv, key_bytes = problem.kv, problem.cache_bytes // 2
     q, scales = problem.q.unflatten(0, (rows, -1)), torch.full((rows,), problem.scale)
-    ballot = Ballot.blank(q, scales.to(rig.device), KV_HEADS, range(budget), pools_mean=False)
+    state = ScoreState.blank(q, scales.to(rig.device), KV_HEADS, range(budget), pools_mean=False)
     flops = 2 * HEADS * DIM * USUAL_WINDOW * rows * budget
-    yield "eviction totals", [partial(kernels.total_keys, ballot, kv, 0)], key_bytes, flops
-    yield "eviction weights", [partial(kernels.weigh_keys, ballot, kv, 0)], key_bytes, flops
-    scores = torch.empty_like(ballot.attention)
-    blend = partial(kernels.blend_scores, ballot, scores, 0.1, 21)
+    yield "eviction totals", [partial(kernels.total_keys, state, kv, 0)], key_bytes, flops
+    yield "eviction weights", [partial(kernels.weigh_keys, state, kv, 0)], key_bytes, flops
+    scores = torch.empty_like(state.attention)
+    blend = partial(kernels.blend_scores, state, scores, 0.1, 21)
     yield "eviction scores", [blend], 3 * scores.nbytes, 0
 
     latest = torch.arange(USUAL_INTERVAL, budget, device=rig.device)
@@ -132,11 +141,11 @@ def _layer(rig: Rig, rows: int) -> Iterator[Case]:
     yield "residual and norm", [add_norm] * 16, 4 * residual.nbytes, 0
 
     problem, qkv = rig.problem(GROUPED, rows, PAGE), normal(rows, HEADS + 2 * KV_HEADS, DIM)
-    slots, angles = problem.queries.seats * PAGE, normal(rows, DIM).float()
+    slots, angles = problem.queries.request_slots * PAGE, normal(rows, DIM).float()
     rotate = partial(kernels.rotate_and_cache, qkv, problem.kv, slots, angles, None)
     yield "RoPE and cache write", [rotate] * 16, 2 * qkv.nbytes, 0
 
-    logits, seeds = normal(rows, VOCABULARY), problem.queries.seats
+    logits, seeds = normal(rows, VOCABULARY), problem.queries.request_slots
     temperatures, top_ps = (torch.full((rows,), value, device=device) for value in (0.6, 0.9))
     draws = Draws(temperatures, top_ps, top_ps * 0, seeds * 0, seeds, seeds, seeds)
     yield "top-p sampling", [partial(kernels.sample, logits, draws)], logits.nbytes, 0

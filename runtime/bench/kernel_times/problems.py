@@ -38,8 +38,8 @@ class Problem:
     @property
     def cache_bytes(self) -> int:
         kv = self.kv
-        one_plane = kv.k.nbytes + (0 if kv.k_scales is None else kv.k_scales.nbytes)
-        return one_plane if kv.shares_rows else 2 * one_plane
+        one_tensor = kv.k.nbytes + (0 if kv.k_scales is None else kv.k_scales.nbytes)
+        return one_tensor if kv.shares_rows else 2 * one_tensor
 
     @property
     def scale(self) -> float:
@@ -49,9 +49,11 @@ class Problem:
         return partial(attention, self.q, self.kv, self.queries, self.out, self.scale, *more)
 
     def stretches(self, tokens: int) -> tuple[Tensor, Tensor]:
-        """The seat and the number of every run of this many tokens."""
-        seats, count = self.queries.seats, self.kv.table.shape[1] * PAGE // tokens
-        return seats.repeat_interleave(count), torch.arange(count).to(seats).repeat(len(seats))
+        """The request slot and the number of every run of this many tokens."""
+        request_slots, count = self.queries.request_slots, self.kv.table.shape[1] * PAGE // tokens
+        return request_slots.repeat_interleave(count), torch.arange(count).to(request_slots).repeat(
+            len(request_slots)
+        )
 
 
 @dataclass(frozen=True)
@@ -82,15 +84,18 @@ class Rig:
         """Each row has `count` queries."""
         pages = rows * length // PAGE
 
-        def plane() -> tuple[Tensor, Tensor | None]:
+        def tensor() -> tuple[Tensor, Tensor | None]:
             entries = self.normal(pages, heads.kv, PAGE, heads.dim)
             return fp8.quantize_rows(entries) if self.fp8_cache else (entries, None)
 
-        k, k_scales = plane()
-        v, v_scales = (k[..., : heads.shared_value], k_scales) if heads.shared_value else plane()
+        k, k_scales = tensor()
+        v, v_scales = (k[..., : heads.shared_value], k_scales) if heads.shared_value else tensor()
         table = torch.randperm(pages, device=self.device, dtype=torch.int32).view(rows, -1)
-        seats = torch.arange(rows, device=self.device, dtype=torch.int32)
-        counts, lengths = torch.full_like(seats, count), torch.full_like(seats, length)
+        request_slots = torch.arange(rows, device=self.device, dtype=torch.int32)
+        counts, lengths = (
+            torch.full_like(request_slots, count),
+            torch.full_like(request_slots, length),
+        )
         q, out = (self.normal(rows * count, heads.queries, x.shape[3]) for x in (k, v))
-        queries = Queries(seats * count, counts, seats, lengths, count)
+        queries = Queries(request_slots * count, counts, request_slots, lengths, count)
         return Problem(q, PagedKV(k, v, table, k_scales, v_scales), queries, out)

@@ -1,0 +1,1 @@
+"""What was asked for, checked. It imports no torch."""

@@ -1,0 +1,129 @@
+"""A job's options: a preset with the flags laid over it."""
+
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from ...presets import shipped
+from ..errors import SetupError, log
+from .settings import (
+    SETTING_NAMES,
+    Capacity,
+    Eviction,
+    Mode,
+    Placement,
+    Sampling,
+    Sparsity,
+    explain,
+)
+
+T = TypeVar("T")
+
+
+class Preset(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A preset file."""
+
+    format: Literal[1] = 1
+    description: str = ""
+    mode: Mode
+    sparsity: dict[str, Any] = {}
+    eviction: dict[str, Any] = {}
+    sampling: dict[str, Any] = {}
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    name: str
+    mode: Mode
+    sparsity: Sparsity
+    eviction: Eviction
+    sampling: dict[str, Any]  # only what was set: the checkpoint supplies the rest
+    capacity: Capacity
+    placement: Placement
+    is_default: bool = False  # no mode was asked for, so the model may decide
+
+    @property
+    def tuning(self) -> dict[str, Any]:
+        """The settings that the mode has a use for."""
+        own = self.eviction if self.mode == "evict" else self.sparsity
+        return {} if self.mode == "dense" else msgspec.structs.asdict(own)
+
+    @classmethod
+    def resolve(cls, preset: str | Path | None, flags: dict[str, Any]) -> Self:
+        if preset is None:
+            return msgspec.structs.replace(cls.resolve("sparse", flags), is_default=True)
+        if unknown := set(flags) - SETTING_NAMES:
+            raise SetupError(f"there is no setting named {unknown.pop()!r}")
+        flags = {name: value for name, value in flags.items() if value is not None}
+        stored = read_preset(preset)
+        try:
+            # Not strict: YAML reads 1e-3 as a string.
+            whole = read_preset("sparse").sparsity | stored.sparsity
+            sparsity = msgspec.convert(whole, Sparsity, strict=False)
+            whole = read_preset("evict").eviction | stored.eviction
+            eviction = msgspec.convert(whole, Eviction, strict=False)
+            msgspec.convert(stored.sampling, Sampling, strict=False)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"preset {preset}: {explain(error)}") from None
+        for name, kind in (("quantization", "weights"), ("kv_cache_dtype", "cache")):
+            if flags.get(name, "fp8") not in ("fp8", getattr(Placement(), name)):
+                raise SetupError(f"{name} {flags[name]!r} is not supported; for the {kind}, fp8 is")
+        try:
+            Sampling().updated(flags)
+            sampling = {name: flags[name] for name in Sampling.__struct_fields__ if name in flags}
+            return cls(
+                name=Path(preset).stem,
+                mode=stored.mode,
+                sparsity=sparsity.updated(flags),
+                eviction=eviction.updated(flags),
+                sampling=stored.sampling | sampling,
+                capacity=Capacity().updated(flags),
+                placement=Placement().updated(flags),
+            )
+        except msgspec.ValidationError as error:
+            raise SetupError(f"bad setting {explain(error)}") from None
+
+    @classmethod
+    def for_job(cls, preset: str | Path | None, flags: dict[str, Any]) -> Self:
+        """As `resolve`, for flags that are meant for this preset alone."""
+        options = cls.resolve(preset, flags)
+        check_eviction_flags([options], flags)
+        if idle := (flags.keys() & Sparsity.__struct_fields__) - options.tuning.keys():
+            log.warning("%s mode has no use for %s", options.mode, ", ".join(sorted(idle)))
+        return options
+
+    def sampling_over(self, generation_config: dict[str, Any]) -> Sampling:
+        """The job's sampling: these options, else the checkpoint's, else greedy."""
+        suggested = {"max_tokens": generation_config.get("max_new_tokens")}
+        suggested["repetition_penalty"] = generation_config.get("repetition_penalty")
+        if generation_config.get("do_sample") is not False:
+            suggested |= {name: generation_config.get(name) for name in ("top_p", "top_k", "min_p")}
+            usual = 1.0 if generation_config.get("do_sample") else None
+            suggested["temperature"] = generation_config.get("temperature", usual)
+        try:
+            return Sampling().updated(suggested | self.sampling)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"generation_config.json: {explain(error)}") from None
+
+
+def check_eviction_flags(modes: list[Options], flags: dict[str, Any]) -> None:
+    """A budget that nothing keeps would be found out only when memory ran short."""
+    given = [name for name in Eviction.__struct_fields__ if flags.get(name) is not None]
+    if given and all(options.mode != "evict" for options in modes):
+        raise SetupError(f"--{given[0].replace('_', '-')} is a setting of eviction; add --evict")
+
+
+def read_yaml(name: str | Path, named: dict[str, Path], kind: str, schema: type[T]) -> T:
+    """One of the `named` files, or else the user's own file."""
+    path = named.get(str(name), Path(name))
+    if not path.is_file():
+        raise SetupError(f"{kind} {name} is no file, and none of: {', '.join(named)}")
+    try:
+        return msgspec.yaml.decode(path.read_bytes(), type=schema, strict=False)
+    except (msgspec.DecodeError, OSError) as error:
+        raise SetupError(f"{kind} {name}: {error}") from None
+
+
+def read_preset(name: str | Path) -> Preset:
+    return read_yaml(name, shipped("decoding"), "preset", Preset)

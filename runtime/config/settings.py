@@ -1,0 +1,150 @@
+"""The groups of settings, and their limits."""
+
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from msgspec import Meta, Struct
+
+Positive = Annotated[int, Meta(ge=1, lt=2**31)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-1e9, le=1e9)]
+MOST_TOP_LOGPROBS = 20  # the likeliest tokens that are reported beside a logprob
+TopCount = Annotated[int, Meta(ge=0, le=MOST_TOP_LOGPROBS)]
+Mode = Literal["dense", "sparse", "lossless", "evict"]
+# In tokens. Each is cut to a quarter of a budget that is smaller than four of it.
+USUAL_INTERVAL, USUAL_WINDOW = 128, 32
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def updated(self, changes: dict[str, Any]) -> Self:
+        """A checked copy with those of `changes` that are its fields and are set."""
+        own = {name: changes[name] for name in self.__struct_fields__ if name in changes}
+        own = {name: value for name, value in own.items() if value is not None}
+        return (
+            msgspec.convert(msgspec.structs.asdict(self) | own, type(self), strict=False)
+            if own
+            else self
+        )
+
+
+class Sampling(Settings, frozen=True):
+    max_tokens: Count = 256
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    top_p: Share = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 and -1 are off
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    seed: int = 0
+    n: Annotated[int, Meta(ge=1, le=1024)] = 1
+    min_tokens: Count = 0
+    stop: StopString | Annotated[list[StopString], Meta(max_length=256)] = []
+    stop_token_ids: Annotated[list[Count], Meta(max_length=4096)] = []
+    ignore_eos: bool = False
+    repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[Count, Bias], Meta(max_length=2000)] = {}
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
+    response_format: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 is off; -1: what fits
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+class Sparsity(Settings, frozen=True):
+    selector: Literal["lowbit", "minmax"]
+    key_bits: Literal[1, 2, 4]
+    scale_tokens: Literal[16, 32, 64, 128, 256]
+    sparse_ratio: Share
+    block_size: Literal[4, 8, 16, 32, 64, 128, 256]
+    min_blocks: Count
+    local_blocks: Positive  # the block being written has no summary, so it is always read
+    sink_blocks: Count
+    rectify_every: Count  # 0: never
+    sparse_from: Count
+    draft_tokens: Annotated[int, Meta(ge=0, le=31)]  # of lossless decoding; 0: adaptive
+
+    @property
+    def block_layout(self) -> tuple[int, int, int]:
+        return self.block_size, self.sink_blocks, self.local_blocks
+
+
+class Eviction(Settings, frozen=True):
+    kv_budget: Positive  # entries that a row may hold in each head and layer
+    evict_every: Count  # 0: the usual
+    evict_by: Literal["score", "age"]
+    evict_window: Annotated[int, Meta(ge=0, le=64)]  # the latest tokens judge, and stay; 0: usual
+    evict_pooling: Literal["max", "mean"]
+    evict_smoothing: Annotated[int, Meta(ge=1, le=255)]
+    evict_mix: Annotated[float, Meta(ge=0, le=1)]  # importance's share; the rest is redundancy's
+    protected_tokens: Count
+    compress_prompts: bool
+
+    def __post_init__(self) -> None:
+        if self.evict_smoothing % 2 == 0:
+            raise ValueError("evict_smoothing: a width that is centred on a token must be odd")
+
+    @property
+    def interval(self) -> int:
+        return self.evict_every or max(1, min(USUAL_INTERVAL, self.kv_budget // 4))
+
+    @property
+    def window(self) -> int:
+        return self.evict_window or max(1, min(USUAL_WINDOW, self.kv_budget // 4))
+
+    @property
+    def survivors(self) -> int:
+        """Of an eviction, protected ones included."""
+        return self.kv_budget - self.interval
+
+    def candidates(self, entries: int) -> range:
+        return range(self.protected_tokens, entries - self.window)
+
+
+class Capacity(Settings, frozen=True):
+    """None is worked out from the model and the device."""
+
+    max_model_len: Annotated[int, Meta(ge=2)] | None = None
+    max_num_seqs: Annotated[int, Meta(ge=1, le=8192)] | None = None
+    max_num_batched_tokens: Annotated[int, Meta(ge=1, le=131_072)] | None = None
+    gpu_memory_utilization: Share = 0.94
+    kv_cache_tokens: Positive | None = None
+    prefix_caching: bool = True
+    enforce_eager: bool = False
+
+
+class Placement(Settings, frozen=True):
+    revision: str | None = None
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    backend: Literal["auto", "triton", "torch"] = "auto"
+    quantization: Literal["fp8"] | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
+
+    @property
+    def precision(self) -> dict[str, Any]:
+        """The settings that quantise, which change the output."""
+        return {"quantization": self.quantization, "kv_cache_dtype": self.kv_cache_dtype}
+
+
+def fp8_flags(settings: dict[str, Any]) -> list[str]:
+    """The flags that quantise as these settings do."""
+    names = (name for name in Placement().precision if settings.get(name) == "fp8")
+    return [f"--{name.replace('_', '-')} fp8" for name in names]
+
+
+SETTING_NAMES = {name for group in Settings.__subclasses__() for name in group.__struct_fields__}
+
+
+def explain(error: msgspec.ValidationError) -> str:
+    """The error with its field first: "top_p: Expected `float` <= 1.0"."""
+    problem, _, field = str(error).partition(" - at `$.")
+    return f"{field.rstrip('`')}: {problem}" if field else problem

@@ -1,0 +1,163 @@
+"""A model with its cache, ready to generate."""
+
+import copy
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from ...models.model import Model
+from ..config.options import Options
+from ..errors import SetupError
+from ..modes.evict.scheduler import BudgetScheduler
+from ..modes.table import budget_of, settle_mode
+from ..parallel.ranks.group import RankGroup, together
+from ..requests.intake import Intake
+from ..requests.rows import Request, Result
+from ..scheduler.scheduler import Scheduler
+from ..scheduler.tally import Tally
+from ..worker.devices import describe, device_failures, peak_memory
+from .assembly import assemble
+from .loading import load_weights, read_outline
+from .loop import EngineLoop
+from .stats import Stats
+
+WARM_UP_ROWS = 32  # a smaller job starts sooner without one
+WARM_UP_PROMPT = 64
+
+
+class Engine:
+    """Its public parts are `load`, `generate`, `stats` and `close`. It serves one job at a time."""
+
+    def __init__(self, model: Model, options: Options, load_s: float = 0.0) -> None:
+        began = time.perf_counter()
+        options = settle_mode(options, model.config)
+        self.model, self._options = model, options
+        self.intake = Intake(model, options)
+        self.max_len = self.intake.max_len
+        self.budget = budget_of(options, self.max_len)
+        with together(model.decoder.ranks, "start", options, self.max_len):
+            parts = assemble(model, options, self.max_len)
+        self._limits, self._policy, self.pool, self.runner, self._summary_share = parts
+        self._load_s = load_s + time.perf_counter() - began
+        self._is_busy = False
+        self._reset_stats()
+
+    @classmethod
+    def load(cls, model: str | Path, *, preset: str | Path | None = None, **settings: Any) -> Self:
+        """Load a hub name or a folder. Settings are `gen run`'s flags, with underscores.
+
+        The default preset is `sparse`, or `dense` for a model with an indexer of its own.
+        """
+        began = time.perf_counter()
+        options = Options.for_job(preset, settings)
+        outline = read_outline(str(model), options.placement)
+        options = settle_mode(options, outline.config)
+        loaded = load_weights(outline, options.placement)
+        return cls(loaded, options, time.perf_counter() - began)
+
+    def generate(self, requests: Iterable[Request]) -> Iterator[Result]:
+        """Yield one result for each request, as they finish. Requests are read as room appears."""
+        if self._is_busy:
+            raise SetupError("the engine is still generating; finish or close that iterator first")
+        self._is_busy = True
+        job = self.start_job(requests)
+        with device_failures():
+            try:
+                yield from job.run()
+            finally:
+                self._is_busy = False
+                if job.is_unfinished:
+                    # It holds pages, and may have published some that no step went on to write.
+                    self.pool.clear()
+                self.runner.stream.mark()()
+
+    def close(self) -> None:
+        """End any other tensor-parallel ranks now. They also end with the engine or the process."""
+        if isinstance(group := self.model.decoder.ranks, RankGroup):
+            group.close()
+
+    @property
+    def stats(self) -> Stats:
+        """The current `generate`, or else the last."""
+        stats, tally = self._stats, self._tally
+        return msgspec.structs.replace(
+            stats,
+            cached_prompt_tokens=tally.cached_prompt_tokens,
+            output_tokens_per_s=stats.output_tokens / stats.elapsed_s if stats.elapsed_s else 0.0,
+            kv_read_fraction=tally.read_fraction,
+            dense_reads=tally.dense_reads,
+            sparse_tokens=tally.sparse_tokens,
+            blocks_skipped=tally.blocks_skipped,
+            rectifications=tally.rectifications,
+            draft_rounds=tally.rounds,
+            acceptance=tally.accepted_drafts / tally.judged_drafts if tally.rounds else None,
+            tokens_per_round=1 + tally.accepted_drafts / tally.rounds if tally.rounds else None,
+            evictions=tally.evictions,
+            compressed_prompts=tally.compressed_prompts,
+            offloaded_prompts=tally.offloaded_prompts,
+            peak_row_tokens=tally.peak_row_tokens,
+            preemptions=tally.preemptions,
+            peak_memory_bytes=peak_memory(self.model.decoder.device),
+        )
+
+    def start_job(self, requests: Iterable[Request | None]) -> EngineLoop:
+        """Internal: `generate` without its guards, for benchmarks and replicas."""
+        scheduler = self.new_scheduler()
+        return EngineLoop(requests, self.intake, scheduler, self.runner, self._stats)
+
+    def new_scheduler(self) -> Scheduler:
+        """Internal. The stats begin again with it."""
+        self._reset_stats()
+        parts = copy.copy(self._policy), self.pool, self._limits, self._tally
+        return BudgetScheduler(*parts, self.budget) if self.budget else Scheduler(*parts)
+
+    def warm_up(self, rows: int) -> None:
+        """Internal. As part of loading, capture the graphs that so many rows will decode with.
+
+        A job's batch drains through every smaller size, so it would capture them all anyway.
+        """
+        began, rows = time.perf_counter(), min(rows, self._limits.request_slots)
+        if not self.runner.pads or rows < WARM_UP_ROWS:
+            return
+        neutral = {"n": 1, "min_tokens": 0, "stop": [], "response_format": {}, "ignore_eos": True}
+        requests = (
+            Request(
+                prompt_token_ids=[row % self.model.vocabulary] * WARM_UP_PROMPT,
+                max_tokens=2 + row // 8,  # no two sizes of graph are closer
+                **neutral,
+            )
+            for row in range(rows)
+        )
+        list(self.generate(requests))
+        self.pool.clear()
+        self._load_s += time.perf_counter() - began
+        self._reset_stats()
+
+    def _reset_stats(self) -> None:
+        decoder, options = self.model.decoder, self._options
+        settings = {
+            "preset": options.name,
+            "dtype": str(decoder.dtype).removeprefix("torch."),
+            **options.placement.precision,
+            **({"quantization": "fp8"} if decoder.config.fp8_block else {}),
+            **msgspec.structs.asdict(self.intake.sampling),
+            **options.tuning,
+            **({"tensor_parallel_size": ranks} if (ranks := decoder.ranks.size) > 1 else {}),
+            "max_model_len": self.max_len,
+            "max_num_seqs": self._limits.request_slots,
+            "max_num_batched_tokens": self._limits.step_tokens,
+            "kv_cache_tokens": self.pool.tokens,
+            "prefix_caching": options.capacity.prefix_caching,
+        }
+        self._tally = Tally(decoder.config.windows, self._policy.block_size, self._summary_share)
+        self._stats = Stats(
+            model=self.model.name,
+            mode=options.mode,
+            settings=settings,
+            device=describe(decoder.device),
+            backend=decoder.kernels.backend,
+            load_s=self._load_s,
+        )

@@ -1,0 +1,84 @@
+"""From the name of a model to its weights on one device, or on the ranks of several."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...models.checkpoint import Checkpoint
+from ...models.config import DecoderConfig
+from ...models.errors import CheckpointError
+from ...models.model import Model, Outline
+from ...models.ranks import ALONE, Ranks
+from ..config.settings import Placement
+from ..errors import SetupError
+from ..parallel.ranks.group import RankGroup
+from ..worker.devices import (
+    choose_device,
+    choose_kernels,
+    device_failures,
+    rank_devices,
+    release_memory,
+)
+
+
+@contextmanager
+def checkpoint_failures(name: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise SetupError(f"cannot load {name}: {error}") from None
+    except torch.OutOfMemoryError:
+        raise SetupError(f"the weights of {name} do not fit in the GPU's free memory") from None
+
+
+def read_outline(
+    name: str,
+    placement: Placement,
+    shape: dict[str, Any] | None = None,
+    device: torch.device | None = None,
+) -> Outline:
+    """With `shape`, which stands for a config.json, the weights will be random.
+
+    device: where it will run, if that is on another machine
+    """
+    device = device or choose_device(placement.device)
+    with checkpoint_failures(name):
+        if shape is not None:
+            return Outline.of_shape(name, shape, device, placement.dtype)
+        return Outline.read(Checkpoint(name, placement.revision), device, placement.dtype)
+
+
+def check_ranks(config: DecoderConfig, ranks: int) -> None:
+    def divides(size: int) -> bool:
+        return config.heads % size == 0 and 0 in (config.kv_heads % size, size % config.kv_heads)
+
+    if not divides(ranks):
+        sizes = ", ".join(map(str, filter(divides, range(1, config.heads + 1))))
+        raise SetupError(
+            f"--tensor-parallel-size {ranks} cannot share out {config.heads} query heads over "
+            f"{config.kv_heads} KV heads evenly; these sizes can: {sizes}"
+        )
+
+
+def load_weights(outline: Outline, placement: Placement) -> Model:
+    """With tensor parallelism, this starts the other ranks. They last as long as the model."""
+    if (size := placement.tensor_parallel_size) == 1:
+        return load_share(outline, placement, ALONE, outline.device)
+    check_ranks(outline.config, size)
+    if outline.checkpoint:
+        with checkpoint_failures(outline.name):
+            outline.checkpoint.weight_files()  # fetched once, for all
+    release_memory()
+    group = RankGroup(rank_devices(outline.device, size))
+    with group.together("load", replace(outline, tokenizer=None), placement):
+        return load_share(outline, placement, group, outline.device)
+
+
+def load_share(outline: Outline, placement: Placement, ranks: Ranks, device: torch.device) -> Model:
+    kernels, quantizes = choose_kernels(placement.backend, device), placement.quantization == "fp8"
+    release_memory()
+    with device_failures(), checkpoint_failures(outline.name):
+        return Model.load(replace(outline, device=device), kernels, quantizes, ranks)

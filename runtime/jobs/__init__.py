@@ -1,1 +1,0 @@
-"""Rows: what they ask for, what comes of them, and the files that hold both."""

@@ -1,0 +1,1 @@
+"""Eviction: each row's cache is kept to a budget."""

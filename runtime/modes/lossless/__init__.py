@@ -1,0 +1,1 @@
+"""Lossless decoding: sparse steps draft tokens, and a dense pass checks them."""

@@ -1,0 +1,1 @@
+"""Data parallelism: whole engines as Ray actors."""

@@ -1,0 +1,45 @@
+"""What the driver and a replica say to each other."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from msgspec.structs import replace
+
+from ...config.options import Options
+from ...engine.stats import Stats
+from ...requests.rows import Result
+
+if TYPE_CHECKING:
+    from ....models.model import Outline
+    from .cluster import Cluster
+
+LEAST_EXCHANGE_S = 0.05
+MOST_EXCHANGES = 200  # a second, of all replicas; each takes over a millisecond of the driver
+
+
+class ReplicaConfig(NamedTuple):
+    model: str
+    fingerprint: str  # of the driver's copy
+    options: Options
+    rows: int  # that it can expect
+    threads: int | None = None
+    exchange_s: float = LEAST_EXCHANGE_S  # between its reports
+
+    @classmethod
+    def of(
+        cls, outline: "Outline", fingerprint: str, options: Options, rows: int, cluster: "Cluster"
+    ) -> Self:
+        """All that the driver settled is spelled out, since a replica may be on another machine."""
+        folder, dtype = Path(outline.name).expanduser(), str(outline.dtype).removeprefix("torch.")
+        name = str(folder.resolve()) if folder.is_dir() else outline.name
+        placement = replace(options.placement, device=outline.device.type, dtype=dtype)
+        options, replicas = replace(options, placement=placement), cluster.replicas
+        exchange_s = max(LEAST_EXCHANGE_S, replicas / MOST_EXCHANGES)
+        return cls(name, fingerprint, options, rows // replicas, cluster.threads, exchange_s)
+
+
+class Report(NamedTuple):
+    results: list[Result]
+    room: int  # for more rows
+    stats: Stats
+    warnings: tuple[str, ...] = ()

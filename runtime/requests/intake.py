@@ -1,0 +1,152 @@
+"""Checks and tokenises requests, on a thread beside the engine's loop."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from ...models.model import Outline
+from ..config.options import Options
+from ..config.settings import Sampling, explain
+from ..errors import RowError, SetupError
+from ..modes.evict.offloading import host_tokens
+from ..modes.table import budget_of
+from ..worker.cache import entry_tensors, token_bytes
+from .generation import Generation
+from .prompts import Prompts, check_token_ids
+from .rows import Request, Result, failed
+
+if TYPE_CHECKING:
+    from .grammar import Grammars, Guide
+
+# A chunk is enough to tokenise on several cores, and its Python work fits within a step.
+CHUNK_ROWS, CHUNK_SIZE = 32, 1 << 20
+
+
+class Intake:
+    def __init__(self, outline: Outline, options: Options) -> None:
+        """Raises SetupError for options that the model cannot serve."""
+        context = outline.config.context
+        self.sampling = options.sampling_over(outline.generation_config)
+        self.max_len = options.capacity.max_model_len or context
+        if self.max_len > context:
+            raise SetupError(
+                f"--max-model-len is {self.max_len:,}, but the model holds {context:,} tokens"
+            )
+        self._longest_prompt = _longest_prompt(outline, options, self.max_len)
+        self._outline, self._prompts = outline, Prompts(outline, self.max_len)
+        try:  # what is wrong for the whole job gets one message, and not one for each row
+            check_token_ids(list(self.sampling.logit_bias), outline.vocabulary)
+            self._guides(self.sampling)
+        except RowError as error:
+            raise SetupError(f"the job's sampling: {error}") from None
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        if self._outline.tokenizer is None:
+            raise RowError("response_format", "a shape has no tokenizer, so it cannot write JSON")
+        if not find_spec("llguidance"):
+            raise SetupError(
+                "response_format needs llguidance; install it, or this package's `json` extra"
+            )
+        from .grammar import Grammars
+
+        return Grammars(self._outline.tokenizer, self._outline.end_tokens)
+
+    def stream(
+        self, requests: Iterable[Request | None], cache_tokens: int
+    ) -> Iterator[Generation | Result | None]:
+        """In order, with a Result for a request that cannot be served.
+
+        The thread only works ahead, so what runs together never depends on its timing. `requests`
+        is read on the caller's thread. A None is passed on, after the rows that are ready.
+        """
+        with ThreadPoolExecutor(1) as thread:
+            chunks = deque()
+            for chunk in _chunks(requests, self.sampling.n):
+                if chunk is None:
+                    while chunks and chunks[0].done():
+                        yield from chunks.popleft().result()
+                    yield None
+                    continue
+                chunks.append(thread.submit(self.start, chunk, cache_tokens))
+                if len(chunks) > 2:
+                    yield from chunks.popleft().result()
+            while chunks:
+                yield from chunks.popleft().result()
+
+    def start(self, requests: list[Request], cache_tokens: int) -> list[Generation | Result]:
+        rows: dict[int, Generation | Result] = {}
+        checked, prompts = [], []
+        for index, request in enumerate(requests):
+            try:
+                request, sampling = self._checked(request)
+                prompts.append(self._prompts.render(request, sampling))
+                checked.append((index, request, sampling))
+            except RowError as error:
+                rows[index] = failed(request, error)
+        encoded = self._prompts.encode(prompts)
+        for (index, request, sampling), tokens in zip(checked, encoded, strict=True):
+            try:
+                prompt, guides = self._prompts.fit(tokens, sampling), self._guides(sampling)
+                limits = self.max_len, cache_tokens, self._longest_prompt
+                rows[index] = Generation(request, sampling, prompt, guides, self._outline, *limits)
+            except RowError as error:
+                rows[index] = failed(request, error)
+        return [rows[index] for index in range(len(requests))]
+
+    def _checked(self, request: Request) -> tuple[Request, Sampling]:
+        fields = asdict(request)
+        try:
+            return msgspec.convert(fields, Request, strict=False), self.sampling.updated(fields)
+        except msgspec.ValidationError as error:
+            raise RowError("invalid_request", explain(error)) from None
+
+    def _guides(self, sampling: Sampling) -> "list[Guide] | None":
+        if not sampling.response_format or sampling.response_format.get("type") == "text":
+            return None
+        for name in ("stop", "stop_token_ids", "min_tokens", "ignore_eos"):
+            if getattr(sampling, name):
+                message = f"a row with response_format ends where its JSON does; remove {name}"
+                raise RowError("invalid_request", message)
+        return [self.grammars.guide(sampling.response_format) for _ in range(sampling.n)]
+
+
+def _longest_prompt(outline: Outline, options: Options, max_len: int) -> int | None:
+    """That a budget allows, whatever the cache holds."""
+    if not (budget := budget_of(options, max_len)):
+        return None
+    if budget.compress_prompts:
+        return max_len
+    tensors = entry_tensors(outline.config, options.placement.kv_cache_dtype)
+    own_bytes = token_bytes(tensors, outline.dtype, outline.config.layers)
+    return host_tokens(own_bytes * options.placement.tensor_parallel_size)
+
+
+def _chunks(requests: Iterable[Request | None], usual_n: int) -> Iterator[list[Request] | None]:
+    chunk, size = [], 0
+    for place, request in enumerate(requests, 1):
+        if request is None:
+            yield from [chunk, None] if chunk else [None]
+            chunk, size = [], 0
+            continue
+        chunk.append(request if request.line else replace(request, line=place))
+        # Each sample gets a copy of the prompt.
+        size += _rough_size(request) * (request.n if isinstance(request.n, int) else usual_n)
+        if len(chunk) == CHUNK_ROWS or size > CHUNK_SIZE:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _rough_size(request: Request) -> int:
+    """In characters or tokens, of a request that has not been checked."""
+    if isinstance(request.prompt_token_ids, list):
+        return len(request.prompt_token_ids)
+    return len(str(request.prompt or request.messages))

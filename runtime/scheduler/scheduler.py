@@ -1,0 +1,276 @@
+"""Continuous batching: shares request_slots, pages and a step's tokens among the sequences."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from .pages import PagePool
+from .plan import SCRATCH_SLOT, Admission, Plan, Read, Span
+from .policies import Policy
+from .sequence import Sequence
+from .tally import Tally
+
+# Within each run of this many arrivals, the longest answers start first.
+LOOK_AHEAD = 1024
+
+
+@dataclass(frozen=True)
+class Limits:
+    request_slots: int
+    step_tokens: int
+    # A step of this many tokens takes little longer than reading the weights does; 0 if none does.
+    riding_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Step:
+    plan: Plan
+    samplers: list[tuple[Sequence, Span]]  # whose tokens the step returns, in order
+    budget: int  # tokens that may still be added
+    prefills: bool = False
+    scorers: list[Sequence] = field(default_factory=list)  # for each of the plan's `scored`
+
+
+class Scheduler:
+    """Plans run ahead of results: a sequence is planned again before its token has come back."""
+
+    def __init__(self, policy: Policy, pool: PagePool, limits: Limits, tally: Tally) -> None:
+        self.tally = tally
+        self.expects_more = True  # sequences may still be added
+        self.hold_at: int | None = None  # the most passes of a sequence; benchmarks part phases so
+        self.policy = policy
+        self.pool = pool
+        self._limits = limits
+        self._waiting: list[tuple[tuple[int, ...], Sequence]] = []  # a heap
+        self._running: dict[Sequence, int] = {}  # to request_slots, oldest first
+        self._free_slots = list(range(limits.request_slots, SCRATCH_SLOT, -1))
+        self._arrivals = 0
+        self._steps_since_tick = 0
+        self.waiting_tokens = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def first_chunk(self, prompt: int) -> int:
+        """The tokens that a sequence may take in before any leave its pages."""
+        return self.pool.tokens
+
+    def add(self, sequence: Sequence) -> None:
+        """Without a budget, its `limit - 1` tokens must fit in the pool."""
+        answer = sequence.limit - sequence.prompt
+        sequence.rank = (self._arrivals // LOOK_AHEAD, -answer, self._arrivals)
+        self._arrivals += 1
+        self._wait(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """A step in flight may still write its pages, but before any later step reads them."""
+        if sequence in self._running:
+            self._stop(sequence)
+        elif sequence.known < sequence.limit:  # preempted while its last token was on the way
+            self._waiting.remove((sequence.rank, sequence))
+            heapq.heapify(self._waiting)
+            self.waiting_tokens -= sequence.known
+
+    def next_step(self) -> Step:
+        step = Step(Plan(), [], self._limits.step_tokens)
+        preemptions = self.tally.preemptions
+        self.policy.adapt(self._running, self.tally)
+        prefilling, due = self._decode(step)
+
+        # Rows wait for a shared tick to go over their tails. That aligns them, so each waits once.
+        self._steps_since_tick += 1
+        is_tick = self._steps_since_tick > self.policy.period or not step.plan.spans
+        if due and is_tick and self._catch_up(step, due):  # else it goes on in the next step
+            self._steps_since_tick = 0
+
+        decoded = len(step.plan.spans)
+        step.budget = min(step.budget, self._prefill_allowance(step, prefilling))
+        self._catch_up(step, prefilling)
+        # A preempted sequence's last token has to come back before it is admitted again.
+        if self.tally.preemptions == preemptions:
+            self._admit(step)
+        step.prefills = len(step.plan.spans) > decoded
+        return step
+
+    def receive(self, step: Step, sampled: list[int]) -> Iterator[tuple[Sequence, int]]:
+        """The rows of `sampled` that are confirmed, for the caller to append to their sequences."""
+        stop = 0
+        for sequence, span in step.samplers:
+            if not span.drafts:
+                yield sequence, stop
+                stop += 1
+                continue
+            start, stop = stop, stop + span.checks + 1
+            own = sampled[start:stop]
+            if sequence.request_slot is None:
+                continue  # it ended or was preempted since, and the round with it
+            if not span.checks:
+                sequence.drafts.append(max(own[0], 0))  # as the device feeds a failed draw
+                continue
+            pairs = enumerate(zip(sequence.drafts, own, strict=False))
+            accepted = next((i for i, (draft, token) in pairs if draft != token), span.checks)
+            self.tally.count_round(span, accepted)
+            sequence.end_round(accepted + 1)
+            yield from ((sequence, row) for row in range(start, start + accepted + 1))
+
+    def _decode(self, step: Step) -> tuple[list[Sequence], list[Sequence]]:
+        """Plan the one-token spans. Returns who has more to prefill, and who is due for a tick."""
+        prefilling, due = [], []
+        for sequence, request_slot in list(self._running.items()):
+            if sequence.request_slot is None or sequence.awaits_verdicts:
+                continue
+            if sequence.known == sequence.limit:
+                self._stop(sequence)  # its last token is on the way
+                continue
+            span = self.policy.next_span(sequence, request_slot, 2)
+            if span.start < sequence.computed:
+                if not span.checks or self._make_room(step, sequence, span):
+                    due.append(sequence)
+            elif span.length > 1:
+                prefilling.append(sequence)
+            elif not step.budget or self._is_held(sequence):
+                continue
+            elif self._make_room(step, sequence, span):
+                self._commit(step, sequence, span)
+        return prefilling, due
+
+    def _is_held(self, sequence: Sequence) -> bool:
+        return self.hold_at is not None and sequence.passes >= self.hold_at and not sequence.drafted
+
+    def _prefill_allowance(self, step: Step, prefilling: list[Sequence]) -> int:
+        """Towards a job's end, spread the prefill that can wait over steps that decode anyway."""
+        decoding = len(step.plan.tokens)
+        spare = self._limits.riding_tokens - decoding
+        pending = [*prefilling, *(sequence for _, sequence in self._waiting[:1])]
+        if self.expects_more or not pending or not step.samplers or spare < decoding // 4:
+            return step.budget
+        steps_left = max(sequence.limit - sequence.known for sequence, _ in step.samplers)
+        answer = pending[0].limit - pending[0].known
+        can_wait = answer < steps_left and self.waiting_tokens < spare * steps_left
+        return spare if can_wait else step.budget
+
+    def _catch_up(self, step: Step, sequences: list[Sequence]) -> bool:
+        """Returns whether the step had room for them all."""
+        for sequence in sequences:
+            if step.budget and sequence.request_slot is not None:
+                span = self.policy.next_span(sequence, sequence.request_slot, step.budget)
+                if span.length > step.budget:
+                    return False
+                self._commit(step, sequence, span)
+        return step.budget > 0
+
+    def _admit(self, step: Step) -> None:
+        pool = self.pool
+        while self._waiting and self._free_slots and step.budget:
+            _, sequence = self._waiting[0]
+            held, reusable = self._prepare(sequence)
+            if sequence.is_scoring:
+                reusable = min(reusable, sequence.scored)
+            shared, pages = pool.find_prefix(sequence, reusable), pool.pages_for(held)
+            if not self._can_admit(sequence, pages - pool.count_held(shared)):
+                return
+            heapq.heappop(self._waiting)
+            self.waiting_tokens -= sequence.known
+            self._start(step, sequence, shared, pages)
+            self._catch_up(step, [sequence])
+
+    def _prepare(self, sequence: Sequence) -> tuple[int, int]:
+        """The tokens that a sequence needs slots for at first, and how many it may find cached."""
+        # At least one token is computed in full, so a sparse read never meets a shared page in the
+        # very step that writes it.
+        return sequence.known, self.policy.frontier(sequence) - 1
+
+    def _can_admit(self, sequence: Sequence, pages: int) -> bool:
+        # A page is left for each running sequence, or admission would soon be undone.
+        return pages + len(self._running) <= self.pool.available
+
+    def _start(self, step: Step, sequence: Sequence, shared: list[int], pages: int) -> None:
+        pool = self.pool
+        pool.share(shared)
+        if sequence.counts_hits:
+            self.tally.cached_prompt_tokens += len(shared) * pool.page_size
+        sequence.request_slot = request_slot = self._running[sequence] = self._free_slots.pop()
+        sequence.pages = shared + [pool.take() for _ in range(pages - len(shared))]
+        sequence.exact = sequence.computed = len(shared) * pool.page_size
+        sequence.published, sequence.summarized = len(shared), 0
+        sampling = sequence.draw, sequence.logit_rules, sequence.logprobs
+        step.plan.admitted.append(
+            Admission(request_slot, *sampling, sequence.tokens, sequence.prompt)
+        )
+        step.plan.new_pages += [(request_slot, *entry) for entry in enumerate(sequence.pages)]
+
+    def _make_room(self, step: Step, sequence: Sequence, span: Span) -> bool:
+        """Give the next token a slot, at the cost of the youngest; false if that is itself."""
+        if sequence.computed - span.evicted < len(sequence.pages) * self.pool.page_size:
+            return True
+        while not self.pool.available:
+            if self._preempt_youngest() is sequence:
+                return False
+        page = self.pool.take()
+        step.plan.new_pages.append((self._running[sequence], len(sequence.pages), page))
+        sequence.pages.append(page)
+        return True
+
+    def _preempt_youngest(self) -> Sequence:
+        youngest = next(reversed(self._running))
+        self._stop(youngest)
+        if youngest.known < youngest.limit:
+            youngest.end_round(gained=0)  # its drafts' logits go with the request slot
+            youngest.counts_hits = False
+            self.tally.preemptions += 1
+            self._wait(youngest)
+        return youngest
+
+    def _commit(self, step: Step, sequence: Sequence, span: Span) -> None:
+        plan, end = step.plan, span.start + span.length
+        self.tally.count(sequence, span)
+        if sequence.prompt_logprobs is not None:
+            self._score(step, sequence, span)
+        plan.spans.append(span)
+        plan.tokens += sequence.inputs(span.start, end)
+        step.budget -= span.length
+        sequence.computed = end
+        if span.samples:
+            sequence.passes += 1
+            step.samplers.append((sequence, span))
+        if span.checks:
+            sequence.awaits_verdicts = True
+        elif span.samples:
+            sequence.known += 1
+            sequence.drafted = span.drafts
+
+        block = span.start // self.policy.block_size
+        if span.read is Read.FULL:
+            if not (span.checks or span.evicted or sequence.is_offloading):
+                sequence.exact = end
+            if block < sequence.summarized:
+                # One more, since the block before may share its summary with those rewritten.
+                sequence.summarized = max(block - 1, 0)
+            if sequence.exact // self.pool.page_size > sequence.published and not span.evicted:
+                self.pool.publish(sequence)
+        elif sequence.summarized < block:
+            plan.stale_blocks.append((span.request_slot, range(sequence.summarized, block)))
+            sequence.summarized = block
+
+    def _score(self, step: Step, sequence: Sequence, span: Span) -> None:
+        """Ask for the logprobs of the prompt's tokens that the span is the first to predict."""
+        plan, first = step.plan, sequence.scored
+        targets = sequence.tokens[first + 1 : min(span.start + span.length + 1, sequence.prompt)]
+        plan.scored += enumerate(targets, len(plan.tokens) + first - span.start)
+        plan.scores_top |= bool(sequence.prompt_logprobs)
+        step.scorers += [sequence] * len(targets)
+        sequence.scored += len(targets)
+
+    def _wait(self, sequence: Sequence) -> None:
+        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self.waiting_tokens += sequence.known
+
+    def _stop(self, sequence: Sequence) -> None:
+        self._free_slots.append(self._running.pop(sequence))
+        self.pool.release(sequence.pages)
+        sequence.request_slot, sequence.pages = None, []

@@ -1,0 +1,58 @@
+from dataclasses import dataclass, field
+
+from ..modes.evict.ranges import ChunkRanges
+from .plan import PENDING, Draw, LogitRules
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """One row's progress, as three counters: exact <= computed <= known."""
+
+    tokens: list[int]  # the prompt, then what has come back from the device, but no draft
+    limit: int  # it ends on knowing this many tokens
+    draw: Draw
+    logit_rules: LogitRules | None = None
+    logprobs: int | None = None  # top logprobs to report beside each token's logprob
+    prompt_logprobs: int | None = None
+    kin: bytes = b""  # the samples of one row, which share pages even without a prefix cache
+    counts_hits: bool = True  # false if its prompt has been counted already
+    prompt: int = field(init=False)
+    known: int = field(init=False)  # tokens, with drafts and one still on the device
+    computed: int = 0  # tokens whose keys and values have been cached
+    exact: int = 0  # tokens whose keys and values are what dense attention would have written
+    summarized: int = 0  # blocks whose summaries are up to date
+    drafted: int = 0  # the last known tokens, which no dense pass has confirmed
+    drafts: list[int] = field(default_factory=list)  # those of them that have come back
+    awaits_verdicts: bool = False
+    passes: int = 0  # spans that sampled
+    request_slot: int | None = None
+    pages: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # of its first whole pages
+    published: int = 0  # pages offered to the prefix cache
+    rank: tuple[int, ...] = ()  # lower ranks are admitted first
+    scored: int = 0  # places in the prompt whose next token has been scored
+    ranges: ChunkRanges | None = None  # under a budget; without one, slots are positions
+    is_offloading: bool = False  # its prompt is on its way to the host
+
+    def __post_init__(self) -> None:
+        self.prompt = self.known = len(self.tokens)
+
+    @property
+    def confirmed(self) -> int:
+        return self.known - self.drafted
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.prompt_logprobs is not None and self.scored < self.prompt - 1
+
+    def inputs(self, start: int, end: int) -> list[int]:
+        ids = self.tokens[start:end]
+        if self.drafts:
+            ids += self.drafts[max(start - len(self.tokens), 0) :][: end - start - len(ids)]
+        return ids if len(ids) == end - start else [*ids, PENDING]
+
+    def end_round(self, gained: int) -> None:
+        """Swap the drafts for `gained` confirmed tokens, the last of which is yet to be fed."""
+        self.known = self.confirmed + gained
+        self.exact = self.computed = self.known - 1
+        self.drafted, self.drafts, self.awaits_verdicts = 0, [], False
