@@ -45,6 +45,7 @@ SHARED: dict[str, Any] = {
     ),
     "chat": _flag(bool, "Send a plain prompt as a user turn.", "--chat"),
     "system": _flag(str, "System message for rows without one; implies --chat."),
+    "date": _flag(str, "The day that a chat template takes for today.", metavar="YYYY-MM-DD"),
     "limit": _flag(int, "Take only the first N rows.", min=0, metavar="N"),
     # Sampling
     "max_tokens": _flag(int, "Most tokens to generate for a row.  [default: 256]"),

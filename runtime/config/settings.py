@@ -1,5 +1,6 @@
 """The groups of settings, and their limits."""
 
+import datetime
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -33,7 +34,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class Sampling(Settings, frozen=True):
     max_tokens: Count = 256
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
-    top_p: Share = 1.0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0  # 0 keeps only the likeliest token
     top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 and -1 are off
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: int = 0
@@ -52,6 +53,14 @@ class Sampling(Settings, frozen=True):
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 is off; -1: what fits
+    date: str | None = None  # a chat template's today, as YYYY-MM-DD; None is the clock's
+
+    def __post_init__(self) -> None:
+        if self.date is not None:
+            try:
+                msgspec.convert(self.date, datetime.date)
+            except msgspec.ValidationError:
+                raise ValueError(f"date: {self.date[:40]!r} is no day as YYYY-MM-DD") from None
 
     @property
     def stop_strings(self) -> list[str]:

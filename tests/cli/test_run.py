@@ -118,6 +118,7 @@ def test_a_printed_preset_can_be_changed_and_run(run, source, tmp_path):
         (["--dense", "--preset", "resa"], "one mode"),
         (["--preset", "fast"], "dense, evict, lossless, resa, sparse"),
         (["--top-p", "1.5"], "top_p"),
+        (["--date", "2026-02-30"], "YYYY-MM-DD"),
         (["--block-size", "12"], "block_size"),
         (["--dtype", "int8"], "dtype"),
         (["--device", "cuda:99"], "cuda:99"),
