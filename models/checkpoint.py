@@ -2,10 +2,15 @@
 
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import CheckpointError
+
+if TYPE_CHECKING:
+    from .hub import Snapshot
 
 SMALL_FILES = (
     "config.json",
@@ -17,6 +22,7 @@ SMALL_FILES = (
     "chat_template.json",
 )
 PROBES, PROBE_BYTES = 1024, 16 << 10
+DOWNLOAD_THREADS = 8
 
 
 class Checkpoint:
@@ -24,26 +30,25 @@ class Checkpoint:
         self.name = name
         self.revision = revision
         self._folder = Path(name).expanduser()
-        self._fetched: dict[str, Path | None] = {}
+
+    @property
+    def commit(self) -> str | None:
+        """The hub commit that all of its files come from; None for a folder."""
+        return self._snapshot.commit if self._snapshot else None
 
     def find(self, filename: str) -> Path | None:
         """The file on this machine, fetched if need be; None if the checkpoint has none."""
-        if self._folder.is_dir():
-            path = self._folder / filename
-            return path if path.is_file() else None
-        if filename not in self._fetched:
-            self._fetched[filename] = self._fetch(filename)
-        return self._fetched[filename]
+        if self._snapshot:
+            return self._snapshot.find(filename)
+        path = self._folder / filename
+        return path if path.is_file() else None
 
     def require(self, filename: str) -> Path:
         if path := self.find(filename):
             return path
-        if self._folder.is_dir():
-            raise CheckpointError(f"the folder has no {filename}")
-        raise CheckpointError(
-            f"it is no folder, and its {filename} could not be fetched from the hub; "
-            "check the name, the revision and the network"
-        )
+        if self._snapshot:
+            raise CheckpointError(f"it has no {filename}, on the hub or in this machine's cache")
+        raise CheckpointError(f"the folder has no {filename}")
 
     def read_json(self, filename: str, required: bool = False) -> dict[str, Any]:
         path = self.require(filename) if required else self.find(filename)
@@ -59,7 +64,8 @@ class Checkpoint:
         if single := self.find("model.safetensors"):
             return [single]
         if shards := self.read_json("model.safetensors.index.json").get("weight_map"):
-            return [self.require(shard) for shard in sorted(set(shards.values()))]
+            with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
+                return list(threads.map(self.require, sorted(set(shards.values()))))
         raise CheckpointError(
             "it has neither model.safetensors nor an index of shards; pickled weights are never "
             "loaded, so save it again as safetensors"
@@ -77,22 +83,10 @@ class Checkpoint:
                     digest.update(file.read(PROBE_BYTES))
         return digest.hexdigest()
 
-    def _fetch(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download  # slow, and a folder needs none of it
-
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except errors.EntryNotFoundError:
+    @cached_property
+    def _snapshot(self) -> "Snapshot | None":
+        if self._folder.is_dir():
             return None
-        except errors.HFValidationError:
-            raise CheckpointError("it is neither a folder nor a hub name") from None
-        except errors.GatedRepoError:
-            raise CheckpointError("it is gated; accept its terms and run `hf auth login`") from None
-        except errors.RevisionNotFoundError:
-            raise CheckpointError(f"it has no revision {self.revision!r}") from None
-        except errors.RepositoryNotFoundError:
-            raise CheckpointError(
-                "no folder or hub model that you can read has that name"
-            ) from None
-        except errors.HfHubHTTPError as error:
-            raise CheckpointError(f"the hub refused {filename}: {error}") from None
+        from .hub import Snapshot  # slow to import, and a folder needs none of it
+
+        return Snapshot(self.name, self.revision)

@@ -1,5 +1,6 @@
 """Text to token ids and back, by the checkpoint's tokenizer.json."""
 
+import re
 from collections.abc import Callable
 from functools import cache
 
@@ -12,6 +13,12 @@ from .errors import CheckpointError
 
 # Some tokenizers drop a text's leading space, so a continuation is decoded behind a few tokens.
 CONTEXT_TOKENS = 6
+FALLBACK_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+# GPT-2's alphabet: a printable byte stands for itself, and the others are numbered from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100)
+}
 
 
 class Tokenizer:
@@ -28,6 +35,9 @@ class Tokenizer:
         self.size: int = max(self._codec.get_vocab().values()) + 1
         self.end_token = self._codec.token_to_id(self.template.special_tokens.get("eos_token", ""))
         self.spell = cache(self._spell)
+        decoder = self._codec.decoder
+        self._is_byte_level = decoder is not None and decoder.decode(["a", "Ġ", "b"]) == "a b"
+        self._has_byte_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text], add_special_tokens=True)[0]
@@ -53,6 +63,15 @@ class Tokenizer:
         """A function from each next token to the text that it completes."""
         stream = DecodeStream(self._context(prompt), skip_special_tokens=True)
         return lambda token: stream.step(self._codec, token) or ""
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token stands for, special or not. It may be a part of a character."""
+        piece = self._codec.id_to_token(token_id) or ""
+        if self._is_byte_level and set(piece) <= BYTE_OF_CHARACTER.keys():
+            return bytes(map(BYTE_OF_CHARACTER.__getitem__, piece))
+        if self._has_byte_fallback and (byte := FALLBACK_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        return self.spell(token_id).encode()
 
     def to_json(self) -> str:
         return self._codec.to_str()

@@ -7,6 +7,7 @@ from sparsegen.models.checkpoint import Checkpoint
 from sparsegen.models.errors import TemplateError
 from sparsegen.models.tokenizer import Tokenizer
 from support.checkpoints import edit_json, save_byte_tokenizer
+from support.vocabularies import byte_fallback, byte_level, saved
 
 MESSAGES = [{"role": "user", "content": "<é> {{ 1 + 1 }}"}, {"role": "assistant", "content": "b"}]
 TEMPLATE = """{{ bos_token }}
@@ -92,3 +93,12 @@ def test_a_reference_that_goes_on_with_a_word_gets_no_space(tmp_path):
     tokenizer = Tokenizer(Checkpoint(str(tmp_path)))
     assert tokenizer.encode("b a") == [0, 2, 0, 1]
     assert tokenizer.encode_continuation([0, 1], "b a") == [2, 0, 1]
+
+
+@pytest.mark.parametrize(("build", "start"), [(byte_level, ""), (byte_fallback, "<s> ")])
+def test_the_bytes_of_a_texts_tokens_spell_it(tmp_path, build, start):
+    tokenizer = Tokenizer(Checkpoint(str(saved(build(), tmp_path))))
+    text = "aéb a 😀\n" + "".join(map(chr, range(256)))
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))) == (start + text).encode()
+    assert tokenizer.token_bytes(2) == b"</s>"
+    assert tokenizer.token_bytes(tokenizer.size) == b""
