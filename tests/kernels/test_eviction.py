@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sparsegen.kernels import fp8
 from sparsegen.kernels.layout import PagedKV, Queries
 from sparsegen.runtime.modes.evict.survivors import choose_survivors, score_entries
 from sparsegen.runtime.worker.streams import download
 from support.attention import assert_close, make_case
 from support.eviction import eviction_of, reference_scores, reference_survivors
+from support.fp8 import quantized_rows, rounded_rows
 from support.targets import GPU, on_both_backends
 
 
@@ -108,9 +108,9 @@ def test_half_precision_keys_are_scored_in_float32(target):
 @on_both_backends
 def test_an_fp8_cache_is_scored_by_the_values_of_its_codes(target):
     rows = Rows(target, eviction_of(evict_mix=0.5), 100, 4, 2, 32, dtype=target.half)
-    codes, scales = fp8.quantize_rows(rows.kv.k)
+    codes, scales, _ = quantized_rows(rows.kv.k)
     rows.kv = PagedKV(codes, codes, rows.kv.table, scales)
-    rows.keys = [fp8.cached(*fp8.quantize_rows(k), ..., torch.float32) for k in rows.keys]
+    rows.keys = list(map(rounded_rows, rows.keys))
     assert_scores(rows.scores(), rows.expected(), 0.05)
 
 

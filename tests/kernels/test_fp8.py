@@ -4,10 +4,18 @@ import torch
 from sparsegen.kernels import fp8
 from sparsegen.kernels.layout import Linear, PagedKV
 from support.attention import assert_close, make_case
-from support.fp8 import fp8_layer, quantized_rows, values_of, with_fp8_cache
+from support.e4m3 import MIDPOINTS, codes_of, values_of
+from support.fp8 import fp8_layer, quantized_rows, with_fp8_cache
 from support.targets import GPU, on_both_backends
 
 FINITE_CODES = [code for code in range(256) if code & 0x7F != 0x7F]
+
+
+def test_the_reference_is_e4m3():
+    codes = torch.tensor([0x00, 0x01, 0x07, 0x08, 0x38, 0x7E, 0xFE], dtype=torch.uint8)
+    assert values_of(codes).tolist() == [0, 2**-9, 0.875 * 2**-6, 2**-6, 1, 448, -448]
+    hardest = torch.cat([MIDPOINTS, MIDPOINTS * (1 + 2**-23), MIDPOINTS * (2**-23 - 1)])
+    assert torch.equal(codes_of(hardest), hardest.to(torch.float8_e4m3fn).view(torch.uint8))
 
 
 @on_both_backends
@@ -52,11 +60,14 @@ def test_products(target, tokens, depth, group, hopper_tiles):
     torch.testing.assert_close(gated.float(), gate.relu() * up, atol=6e-2, rtol=3e-2)
 
 
-def test_converted_weights_are_within_half_a_step():
+def test_converted_weights_are_rounded_to_nearest_at_each_outputs_scale():
     weight = torch.randn(9, 300) * torch.logspace(-6, 2, 9)[:, None]
     weight[4] = 0
-    error = (fp8.widened(fp8.quantize_linear(Linear(weight)), torch.float32).weight - weight).abs()
-    assert (error <= weight.abs() / 16 + weight.abs().amax(1, keepdim=True) * 1e-5).all()
+    layer, peaks = fp8.quantize_linear(Linear(weight)), weight.abs().amax(1, keepdim=True)
+    torch.testing.assert_close(layer.scales * 448, peaks, atol=1e-12, rtol=2**-8)
+    assert torch.equal(layer.weight, codes_of(weight / layer.scales))
+    widened = fp8.widened(layer, torch.float32).weight
+    assert torch.equal(widened, values_of(layer.weight) * layer.scales)
 
 
 @on_both_backends

@@ -1,4 +1,4 @@
-"""Latent rows, the indexer's keys and FP8, through the whole engine."""
+"""Latent rows and the indexer's keys, through the whole engine."""
 
 import pytest
 import torch
@@ -11,7 +11,6 @@ from sparsegen.runtime.worker import packing
 from sparsegen.runtime.worker.attention import indexed, unpacked
 from support.checkpoints import oracle_logits, save_byte_tokenizer
 from support.engines import (
-    LOSSLESS,
     THIN,
     load,
     logits_by_prompt,
@@ -19,9 +18,7 @@ from support.engines import (
     rows_that_share_a_prefix,
     token_ids,
 )
-from support.targets import GPU, on_devices, on_triton
-
-FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+from support.targets import GPU, on_devices
 
 
 @on_devices
@@ -64,54 +61,6 @@ def test_a_model_with_an_indexer_refuses_other_modes(tiny, preset):
     assert load(tiny("deepseek-v32")).stats.mode == "dense"
     with pytest.raises(SetupError, match="its own trained indexer already picks the 8 tokens"):
         load(tiny("deepseek-v32"), preset=preset)
-
-
-def first_logits(engine, rows):
-    return torch.stack([logits[0] for logits in logits_by_prompt(engine, rows, max_tokens=1)[1]])
-
-
-@on_devices
-@pytest.mark.parametrize("name", ["llama", "deepseek-v2", "deepseek-v32"])
-def test_an_fp8_cache_is_smaller_and_close(tiny, target, name):
-    rows, settings = prompts(*range(2, 60, 3)), {"enforce_eager": True}
-    plain, small = (load(tiny(name), target, kv_cache_dtype=x, **settings) for x in ("auto", "fp8"))
-    expected = first_logits(plain, rows)
-    errors = (first_logits(small, rows) - expected).norm(dim=1) / expected.norm(dim=1)
-    assert 1e-3 < errors.min() < 0.15  # others may have changed an expert or a chosen token
-    sizes = (sum(p.nbytes for p in e.runner.cache.tensors.values()) for e in (plain, small))
-    assert next(sizes) > 3 * next(sizes)
-
-
-@on_devices
-@pytest.mark.parametrize("name", ["llama", "deepseek-v3"])
-def test_fp8_works_in_every_mode(tiny, target, name):
-    """Rounding to FP8 magnifies float32's own noise, so a rare row may go another way."""
-
-    def agreeing(engine):
-        return sum(
-            a == b for a, b in zip(token_ids(engine, rows, max_tokens=12), dense, strict=True)
-        )
-
-    rows = prompts(*range(70, 80))
-    dense = token_ids(load(tiny(name), target, preset="dense", **FP8), rows, max_tokens=12)
-    lossless = load(tiny(name), target, **LOSSLESS | FP8)
-    assert agreeing(lossless) >= 8
-    assert lossless.stats.draft_rounds > 0
-    sparse = load(tiny(name), target, **THIN | FP8)
-    assert agreeing(sparse) < 8
-    sparse._policy.kept_blocks = lambda blocks: blocks
-    assert agreeing(sparse) >= 8
-
-
-@on_triton
-@pytest.mark.parametrize(
-    ("name", "mode"), [("llama", THIN), ("deepseek-v2", THIN), ("glm-dsa", {})]
-)
-def test_triton_reads_fp8_as_the_twins_do(tiny, target, name, mode):
-    settings = mode | FP8 | {"enforce_eager": True}
-    engines = load(tiny(name), target, **settings), load(tiny(name), **settings)
-    actual, expected = (logits_by_prompt(engine, prompts(22), 3)[1][0] for engine in engines)
-    torch.testing.assert_close(actual, expected, atol=0.05, rtol=0)
 
 
 @pytest.mark.gpu

@@ -1,19 +1,17 @@
-"""FP8 by PyTorch's own casts, apart from the product's code."""
+"""FP8 weights and caches as docs/fp8.md describes them, apart from the product's code."""
 
 import shutil
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from sparsegen.kernels.layout import Linear, PagedKV
 
-from .checkpoints import edit_json
+from .checkpoints import edit_json, oracle
+from .e4m3 import LARGEST, codes_of, values_of
 
 KEPT_PLAIN = ("embed_tokens", "lm_head", "mlp.gate.weight", "weights_proj")
-
-
-def values_of(codes):
-    return codes.view(torch.float8_e4m3fn).float()
 
 
 def layered(scales):
@@ -24,11 +22,11 @@ def block_quantized(weight, rows, columns, powers_of_two=False):
     """Codes, a scale for each block, and the weights that they stand for."""
     bands = weight.float().abs().split(rows)
     scales = torch.stack([torch.stack([b.max() for b in band.split(columns, 1)]) for band in bands])
-    scales = (scales / 448).log2().ceil().exp2() if powers_of_two else scales / 448
+    scales = (scales / LARGEST).log2().ceil().exp2() if powers_of_two else scales / LARGEST
     spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
     spread = spread[: weight.shape[0], : weight.shape[1]]
-    codes = (weight / spread).to(torch.float8_e4m3fn)
-    return codes, scales, codes.float() * spread
+    codes = codes_of(weight / spread)
+    return codes.view(torch.float8_e4m3fn), scales, values_of(codes) * spread
 
 
 def fp8_layer(weight, group, bias=None, largest=440):
@@ -37,8 +35,8 @@ def fp8_layer(weight, group, bias=None, largest=440):
     # Scales that bfloat16 holds, so that only the products' own rounding is left.
     scales = (groups.unflatten(-1, (-1, group)).abs().amax(-1) / largest).bfloat16().float()
     spread = scales.repeat_interleave(group, -1)[..., : weight.shape[-1]]
-    codes = (weight / spread).to(torch.float8_e4m3fn)
-    return Linear(codes.view(torch.uint8), bias, scales, group), codes.float() * spread
+    codes = codes_of(weight / spread)
+    return Linear(codes, bias, scales, group), values_of(codes) * spread
 
 
 def save_block_scaled(source, folder, block, kept_plain=(), byte_scales=False):
@@ -60,9 +58,9 @@ def save_block_scaled(source, folder, block, kept_plain=(), byte_scales=False):
 
 def quantized_rows(rows):
     """Codes, scales [..., 1], and the float32 values that they stand for."""
-    scales = (rows.float().abs().amax(-1, keepdim=True) / 448).clamp(min=2**-14)
-    codes = (rows.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return codes.view(torch.uint8), scales, codes.float() * scales
+    scales = (rows.float().abs().amax(-1, keepdim=True) / LARGEST).clamp(min=2**-14)
+    codes = codes_of(rows.float() / scales)
+    return codes, scales, values_of(codes) * scales
 
 
 def with_fp8_cache(case):
@@ -77,3 +75,40 @@ def with_fp8_cache(case):
         case.values = [quantized_rows(values)[2] for values in case.values]
     case.kv = PagedKV(k, v, case.kv.table, k_scales, v_scales)
     return case
+
+
+def rounded_rows(rows):
+    return quantized_rows(rows)[2]
+
+
+class _RoundingCache(transformers.DynamicCache):
+    def update(self, keys, values, *more, **options):
+        if not self.holds_latents:
+            keys, values = rounded_rows(keys), rounded_rows(values)
+        return super().update(keys, values, *more, **options)
+
+    def update_indexer(self, keys, *more, **options):
+        return super().update_indexer(rounded_rows(keys), *more, **options)
+
+
+def fp8_cache_oracle(folder):
+    """transformers' model, with all that it would cache rounded to FP8 for each token and head."""
+
+    def rounding(expand):
+        def expand_rounded(latent, rope):  # they are one row, with one scale
+            row = rounded_rows(torch.cat([latent, rope], -1))
+            return expand(*row.split([latent.shape[-1], rope.shape[-1]], -1))
+
+        return expand_rounded
+
+    def give_cache(model, arguments, options):
+        cache = _RoundingCache(config=model.config)
+        cache.holds_latents = bool(latent_layers)
+        return arguments, options | {"past_key_values": cache}
+
+    model = oracle(folder)
+    latent_layers = [module for module in model.modules() if hasattr(module, "expand_kv")]
+    for layer in latent_layers:
+        layer.expand_kv = rounding(layer.expand_kv)
+    model.register_forward_pre_hook(give_cache, with_kwargs=True)
+    return model
