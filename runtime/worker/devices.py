@@ -13,10 +13,13 @@ import torch
 
 from ...kernels.backend import Kernels
 from ..errors import SetupError
+from .toolchain import build_failures, start_cuda, start_triton
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
+        return torch.device("cpu")
+    if not start_cuda() and name == "auto":
         return torch.device("cpu")
     index, present = int(name.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= present:
@@ -33,6 +36,8 @@ def choose_kernels(backend: str, device: torch.device) -> Kernels:
         raise SetupError("on the CPU, Triton runs only in its interpreter: set TRITON_INTERPRET=1")
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         raise SetupError("the Triton kernels need an Ampere GPU or newer; pass --backend torch")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        start_triton()
     return Kernels("triton")
 
 
@@ -46,7 +51,8 @@ def release_memory() -> None:
 @contextmanager
 def device_failures() -> Iterator[None]:
     try:
-        yield
+        with build_failures():
+            yield
     except torch.OutOfMemoryError:
         raise SetupError(
             "the GPU ran out of memory; lower --gpu-memory-utilization or --max-num-batched-tokens"
