@@ -18,26 +18,26 @@ from sparsegen.runtime.engine.stats import Stats
 from sparsegen.runtime.io.destination import Destination
 from sparsegen.runtime.io.reading import Reading
 from sparsegen.runtime.io.source import Source
-from sparsegen.runtime.parallel.replicas.messages import ReplicaConfig, Report
+from sparsegen.runtime.parallel.replicas.messages import ReplicaConfig, Reply
 from sparsegen.runtime.requests.rows import Request, result_of
 
 
 class StandIn:
     """Finishes every row within one exchange, and then has room for as many as its config says."""
 
-    def start(self, config: ReplicaConfig) -> Report:
+    def start(self, config: ReplicaConfig) -> Reply:
         self._stats = Stats(model=config.model, mode="", settings={}, device="", backend="")
         tokens = random.Random(0).choices(range(50_000), k=256)
         self._answer = {"token_ids": tokens, "finish_reason": "length", "prompt_tokens": 500}
         self._room, self._exchange_s = config.rows, config.exchange_s
-        return Report([], self._room, self._stats)
+        return Reply([], self._room, self._stats)
 
-    def exchange(self, requests: list[Request]) -> Report:
+    def exchange(self, requests: list[Request]) -> Reply:
         time.sleep(self._exchange_s)
         results = [
             result_of(row, text=(row.prompt or "")[:1000], **self._answer) for row in requests
         ]
-        return Report(results, self._room, self._stats)
+        return Reply(results, self._room, self._stats)
 
 
 def main() -> None:

@@ -1,141 +1,16 @@
-"""Replicas, ranks and shards write the file that one process does."""
+"""Shards write the file that one process does, and ways of scaling that cannot work are refused."""
 
 import gzip
-import json
-import random
-import re
 import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
+import tomllib
+from pathlib import Path
 
-import psutil
 import pytest
+from packaging.requirements import Requirement
 
-from sparsegen.runtime.parallel.replicas.cluster import PRIVATE, Cluster
+from sparsegen.runtime.parallel.replicas import cluster
 from support.command import gen, read_rows, write_rows
-from support.engines import THIN, prompts
-from support.network import assert_only_loopback
-
-SPARSE = [word for name, value in THIN.items() for word in (f"--{name.replace('_', '-')}", value)]
-COUNTS = ("rows", "failed_rows", "truncated_rows", "prompt_tokens", "output_tokens")
-
-
-class Job:
-    """Sampled rows of every kind, with blank lines among them, and what one process writes."""
-
-    def __init__(self, folder, model, rows, longest):
-        draws = random.Random(0)
-        lines = [
-            {"prompt_token_ids": prompt, "max_tokens": draws.randint(2, longest)}
-            for prompt in prompts(*(draws.randint(30, 60) for _ in range(rows)))
-        ]
-        call = {"custom_id": "c", "url": "/v1/completions", "method": "POST"}
-        lines[1:1] = ["", {"prompt": "x", "n": 2, "max_tokens": 3, "big": 2**70}, "{broken", ""]
-        lines.insert(7, call | {"body": {"prompt": "y", "max_tokens": 2}})
-        self.source, self.output = write_rows(folder / "in.jsonl", *lines), folder / "in.out.jsonl"
-        self.arguments = ["run", self.source, "-m", model, "--device", "cpu", *SPARSE]
-        self.arguments += ["--temperature", 0.9, "--max-num-seqs", 3]
-
-    def run_alone(self):
-        folder = self.source.parent
-        assert self.run("-o", folder / "one.jsonl").exit_code == 1
-        self.expected = (folder / "one.jsonl").read_bytes()
-        self.expected_stats = json.loads((folder / "one.stats.json").read_text())
-
-    def run(self, *more):
-        return gen(*self.arguments, *more)
-
-    @contextmanager
-    def started(self, *more):
-        """In a process of its own, once a few rows are saved."""
-        code = "from sparsegen.cli.app import main; main()"
-        command = [sys.executable, "-c", code, *map(str, [*self.arguments, *more])]
-        partial = self.output.with_suffix(".jsonl.partial")
-        with psutil.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        ) as process:
-            try:
-                while not partial.exists() or partial.read_bytes().count(b"\n") < 7:
-                    assert process.poll() is None, process.stderr.read()
-                    time.sleep(0.02)
-                yield process
-            finally:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-
-    def assert_same(self):
-        assert self.output.read_bytes() == self.expected
-        stats = json.loads(self.output.with_suffix(".stats.json").read_text())
-        assert [stats[name] for name in COUNTS] == [self.expected_stats[name] for name in COUNTS]
-        return stats
-
-
-@pytest.fixture
-def long_job(tiny, tmp_path):
-    return Job(tmp_path, tiny("llama"), rows=40, longest=80)
-
-
-def named(processes, part):
-    return [process for process in processes if part in " ".join(process.cmdline())]
-
-
-def assert_all_end(processes):
-    def lives(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    deadline = time.monotonic() + 60
-    while any(map(lives, processes)):
-        assert time.monotonic() < deadline, [p for p in processes if lives(p)]
-        time.sleep(0.1)
-
-
-def test_two_replicas_of_which_one_is_killed(long_job):
-    long_job.run_alone()
-    with long_job.started("--data-parallel-size", 2) as driver:
-        family = driver.children(recursive=True)
-        victim, _ = named(family, "ray::Replica")
-        assert_only_loopback([driver, *family])
-        assert not named(family, "dashboard.py")  # it would call on the clouds' metadata services
-        victim.kill()
-        printed, said = driver.communicate()
-    assert (driver.returncode, printed, "Traceback" in said) == (1, "", False)
-    assert 0 < int(re.search(r"a replica died with (\d+) rows", said)[1]) < 30  # it did not hoard
-    stats = long_job.assert_same()
-    assert (stats["replica_deaths"], stats["settings"]["data_parallel_size"]) == (1, 2)
-    assert_all_end(family)
-
-
-def test_a_dead_rank_ends_the_job_and_replicas_of_ranks_go_on(long_job, monkeypatch):
-    long_job.run_alone()
-    with long_job.started("--tensor-parallel-size", 2) as leader:
-        [follower] = leader.children()
-        follower.kill()
-        said = leader.communicate(timeout=60)[1]
-    assert (leader.returncode, "rank 1 was killed" in said, "Traceback" in said) == (2, True, False)
-
-    for name, value in PRIVATE.items():
-        monkeypatch.setenv(name, value)
-    with Cluster(None, 2) as cluster:
-        address = cluster.ray.get_runtime_context().gcs_address
-        sizes = ["--data-parallel-size", 2, "--tensor-parallel-size", 2]
-        with long_job.started(*sizes, "--ray-address", address) as driver:
-            assert "2 replicas, 2 ranks" in driver.communicate()[1]
-    assert long_job.assert_same()["resumed_rows"] > 0
-
-
-@pytest.mark.parametrize("flag", ["--data-parallel-size", "--tensor-parallel-size"])
-def test_nothing_outlives_a_killed_job(long_job, flag):
-    with long_job.started(flag, 2) as process:
-        family = process.children(recursive=True)
-        agents = named(family, "Agent")  # Ray's take a minute, trying to report the death
-    assert family
-    assert_all_end(set(family) - set(agents))
-    for agent in agents:
-        with suppress(psutil.NoSuchProcess):
-            agent.kill()
+from support.scaling import Job
 
 
 @pytest.mark.parametrize(
@@ -161,10 +36,20 @@ def test_a_dead_address_is_refused(run, tmp_path):
     assert (done.exit_code, "no Ray cluster answers" in done.stderr) == (2, True)
 
 
+def test_a_private_ray_must_be_the_release_that_was_checked(run, tmp_path, monkeypatch):
+    with (Path(__file__).parents[2] / "pyproject.toml").open("rb") as file:
+        [extra] = tomllib.load(file)["project"]["optional-dependencies"]["ray"]
+    releases = [f"{major}.{minor}" for major in (2, 3) for minor in range(100)]
+    assert list(Requirement(extra).specifier.filter(releases)) == [cluster.CHECKED_RAY]
+
+    monkeypatch.setattr(cluster, "version", lambda package: "2.610.0")
+    done = run(write_rows(tmp_path / "in.jsonl", {"prompt": "a"}), "--data-parallel-size", 2)
+    assert (done.exit_code, f"install 'ray=={cluster.CHECKED_RAY}.*'" in done.stderr) == (2, True)
+
+
 @pytest.fixture
 def sharded(tiny, tmp_path):
     job = Job(tmp_path, tiny("llama"), rows=8, longest=12)
-    job.run_alone()
     assert [job.run("--shard", f"{index}/3").exit_code for index in range(3)] == [0, 0, 1]
     return job, sorted(tmp_path.glob("in.out.shard-*.jsonl"))
 

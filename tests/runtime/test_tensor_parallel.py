@@ -12,7 +12,7 @@ import torch
 from sparsegen.runtime import Engine, Request, SetupError
 from sparsegen.runtime.config.options import Options
 from sparsegen.runtime.engine import loading
-from sparsegen.runtime.parallel.ranks import group
+from sparsegen.runtime.parallel.ranks import process
 from support.engines import (
     LOSSLESS,
     THIN,
@@ -121,7 +121,7 @@ def two_gpus(monkeypatch):
     """With one GPU, NCCL is told that the ranks are on two hosts, and joins them over loopback."""
     if torch.cuda.device_count() < 2:
         monkeypatch.setattr(loading, "rank_devices", lambda first, ranks: [first] * ranks)
-        monkeypatch.setattr(group, "FOLLOWER", ["env", "NCCL_HOSTID=other", *group.FOLLOWER])
+        monkeypatch.setattr(process, "FOLLOWER", ["env", "NCCL_HOSTID=other", *process.FOLLOWER])
         monkeypatch.setenv("NCCL_NET", "Socket")
 
 

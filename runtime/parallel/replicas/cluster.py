@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -15,11 +16,14 @@ from unittest.mock import patch
 import torch
 
 from ...errors import SetupError, log
+from ...worker.devices import choose_device
 
 # Without the first, Ray finds its address by a socket to 8.8.8.8, and listens on that address.
-PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+PRIVATE_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 OBJECT_STORE_BYTES = 1 << 30  # only rows pass through it; the default is 30% of the memory
 CONNECT_S = 10
+# The release whose start-up was read for what it contacts. The `ray` extra allows no other.
+CHECKED_RAY = "2.61"
 
 
 class Cluster:
@@ -49,6 +53,10 @@ class Cluster:
         return ray
 
     @property
+    def is_private(self) -> bool:
+        return not self._address
+
+    @property
     def threads(self) -> int | None:
         """For each replica, if they share this machine."""
         return None if self._address else max(1, torch.get_num_threads() // self.replicas)
@@ -57,8 +65,10 @@ class Cluster:
         """The kind that replicas run on. The driver of a cluster needs no GPU of its own."""
         if ":" in asked:
             raise SetupError("Ray gives replicas their GPUs; choose with CUDA_VISIBLE_DEVICES")
-        if asked == "auto":
+        if asked == "auto" and self._address:
             asked = "cuda" if self._gpus() else "cpu"
+        elif asked == "auto":
+            asked = choose_device(asked).type
         return torch.device(asked)
 
     def check_room(self, gpus_each: int) -> None:
@@ -81,7 +91,13 @@ class Cluster:
 
     @contextmanager
     def _private(self) -> Iterator[None]:
-        with patch.dict(os.environ, PRIVATE):
+        if not (installed := version("ray")).startswith(f"{CHECKED_RAY}."):
+            raise SetupError(
+                f"only Ray {CHECKED_RAY} is known to start without contacting other hosts, and "
+                f"this is {installed}; install 'ray=={CHECKED_RAY}.*', or start a cluster yourself "
+                "and pass --ray-address"
+            )
+        with patch.dict(os.environ, PRIVATE_ENV):
             from ray._private import node, ray_constants
 
             # With the dashboard and usage statistics off, Ray still starts its API server, which

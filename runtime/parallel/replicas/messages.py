@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from ...config.options import Options
 from ...engine.stats import Stats
 from ...requests.rows import Result
+from .. import watchdog
+from ..watchdog import Timeouts
 
 if TYPE_CHECKING:
     from ....models.model import Outline
@@ -23,7 +25,8 @@ class ReplicaConfig(NamedTuple):
     options: Options
     rows: int  # that it can expect
     threads: int | None = None
-    exchange_s: float = LEAST_EXCHANGE_S  # between its reports
+    exchange_s: float = LEAST_EXCHANGE_S  # between its replies
+    timeouts: Timeouts = watchdog.TIMEOUTS
 
     @classmethod
     def of(
@@ -32,14 +35,26 @@ class ReplicaConfig(NamedTuple):
         """All that the driver settled is spelled out, since a replica may be on another machine."""
         folder, dtype = Path(outline.name).expanduser(), str(outline.dtype).removeprefix("torch.")
         name = str(folder.resolve()) if folder.is_dir() else outline.name
-        placement = replace(options.placement, device=outline.device.type, dtype=dtype)
-        options, replicas = replace(options, placement=placement), cluster.replicas
-        exchange_s = max(LEAST_EXCHANGE_S, replicas / MOST_EXCHANGES)
-        return cls(name, fingerprint, options, rows // replicas, cluster.threads, exchange_s)
+        # A branch may move on the hub before a replica, or its replacement, has loaded.
+        commit = outline.checkpoint.commit if outline.checkpoint else None
+        placement = replace(
+            options.placement, device=outline.device.type, dtype=dtype, revision=commit
+        )
+        return cls(
+            model=name,
+            fingerprint=fingerprint,
+            options=replace(options, placement=placement),
+            rows=rows // cluster.replicas,
+            threads=cluster.threads,
+            exchange_s=max(LEAST_EXCHANGE_S, cluster.replicas / MOST_EXCHANGES),
+            timeouts=watchdog.TIMEOUTS,
+        )
 
 
-class Report(NamedTuple):
+class Reply(NamedTuple):
+    """A replica's answer to every call."""
+
     results: list[Result]
     room: int  # for more rows
-    stats: Stats
+    stats: Stats | None  # None while it loads
     warnings: tuple[str, ...] = ()

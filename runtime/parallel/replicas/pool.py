@@ -1,4 +1,4 @@
-"""Replicas behind the face of one engine: requests in, results out as they finish."""
+"""Replicas that act as one engine: requests in, results out as they finish."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -9,9 +9,10 @@ from ....models.model import Outline
 from ...engine.stats import Stats, merge_stats
 from ...errors import SetupError, log
 from ...requests.rows import Request, Result, output_tokens
+from ..watchdog import AwakeTimer, HangError
 from .cluster import Cluster
 from .dispatcher import Assignment, Dispatcher
-from .messages import ReplicaConfig, Report
+from .messages import ReplicaConfig, Reply
 from .replica import Replica
 
 # With no row finished between them. Finding the one row of thousands that kills takes about 7.
@@ -20,11 +21,13 @@ MOST_DEATHS = 16
 
 @dataclass
 class ReplicaHandle:
-    """One life of a replica."""
+    """The driver's side of one actor. A replacement gets a new one."""
 
     actor: Any
+    silence: AwakeTimer  # since its last reply
+    is_placed: bool  # else it may be waiting for the cluster's resources
     assignment: Assignment = field(default_factory=Assignment)
-    stats: Stats | None = None
+    stats: Stats | None = None  # None until it has loaded
     delivered_tokens: int = 0
 
 
@@ -36,34 +39,27 @@ class ReplicaPool:
         began, placement = time.perf_counter(), config.options.placement
         gpus = placement.tensor_parallel_size if placement.device == "cuda" else 0
         cluster.check_room(gpus)
-        self.model, self._ray, self._orders = outline, cluster.ray, config
-        self._actors = self._ray.remote(num_cpus=1, num_gpus=gpus)(replica)
-        self._replicas, self._deaths, self._deaths_in_a_row = cluster.replicas, 0, 0
-        self._handles: list[ReplicaHandle] = []
+        self.model, self._cluster, self._ray, self._config = outline, cluster, cluster.ray, config
+        self._actor_class = self._ray.remote(num_cpus=1, num_gpus=gpus)(replica)
+        self._deaths = self._deaths_in_a_row = 0
+        self._handles: list[ReplicaHandle] = []  # of the dead too, for their stats
         self._calls: dict[Any, ReplicaHandle] = {}  # each living replica has one under way
+        self._warnings = set[str]()
         self._totals = Stats(model="", mode="", settings={}, device="", backend="")  # of results
         for _ in range(cluster.replicas):
             self._start_replica()
-        loading, warnings = list(self._calls), {}
-        while loading:
-            [call], loading = self._ray.wait(loading)
-            if isinstance(report := self._answer(call), str):
-                raise SetupError(f"a replica could not start: {report}")
-            self._calls[call].stats = report.stats
-            warnings |= dict.fromkeys(report.warnings)
-        for warning in warnings:
-            log.warning("%s", warning)
+        self._wait_until_loaded()
         self._load_s, self._elapsed_s = time.perf_counter() - began, 0.0
 
     def generate(self, requests: Iterable[Request]) -> Iterator[Result]:
-        began, dispatcher = time.perf_counter(), Dispatcher(requests)
+        began, dispatcher, replies = time.perf_counter(), Dispatcher(requests), self._replies()
         while any(handle.assignment.rows for handle in self._calls.values()) or dispatcher.has_rows:
-            [call], _ = self._ray.wait(list(self._calls))
-            handle = self._calls.pop(call)
-            if isinstance(report := self._answer(call), str):
-                results = self._replace(handle, dispatcher, report)
+            handle, reply = next(replies)
+            if isinstance(reply, Reply):
+                results = self._exchange(handle, reply, dispatcher)
             else:
-                results = self._exchange(handle, dispatcher, report)
+                self._replace(handle, reply)
+                results = dispatcher.requeue(handle.assignment, str(reply))
             self._elapsed_s = time.perf_counter() - began
             for result in results:
                 self._totals.count(result)
@@ -73,7 +69,7 @@ class ReplicaPool:
     def stats(self) -> Stats:
         stats = merge_stats([handle.stats for handle in self._handles if handle.stats])
         stats.model, stats.load_s, stats.elapsed_s = self.model.name, self._load_s, self._elapsed_s
-        stats.settings = stats.settings | {"data_parallel_size": self._replicas}
+        stats.settings = stats.settings | {"data_parallel_size": self._cluster.replicas}
         stats.output_tokens_per_s = stats.output_tokens / (self._elapsed_s or 1)
         stats.replica_deaths = self._deaths
         # A replica may have finished rows that it never delivered.
@@ -82,43 +78,89 @@ class ReplicaPool:
         return stats
 
     def _start_replica(self) -> None:
-        self._handles.append(handle := ReplicaHandle(self._actors.remote()))
-        self._calls[handle.actor.start.remote(self._orders)] = handle
+        silence = AwakeTimer(self._config.timeouts.poll)
+        handle = ReplicaHandle(self._actor_class.remote(), silence, self._cluster.is_private)
+        self._handles.append(handle)
+        self._calls[handle.actor.start.remote(self._config)] = handle
 
-    def _answer(self, call: Any) -> Report | str:
-        """The report, or why there is none."""
+    def _wait_until_loaded(self) -> None:
+        """A first load that fails would fail again, unlike one that hangs."""
+        no_rows, replies = Dispatcher([]), self._replies()
+        while not all(handle.stats for handle in self._calls.values()):
+            handle, reply = next(replies)
+            if isinstance(reply, Reply):
+                self._exchange(handle, reply, no_rows)
+            elif isinstance(reply, HangError):
+                self._replace(handle, reply)
+            else:
+                raise SetupError(f"a replica could not start: {reply}")
+
+    def _replies(self) -> Iterator[tuple[ReplicaHandle, Reply | SetupError]]:
+        """Each replica's next reply, or why it will give none."""
+        poll_s, next_poll = self._config.timeouts.poll, 0.0
+        while True:
+            for call in self._ray.wait(list(self._calls), timeout=poll_s)[0]:
+                yield self._calls.pop(call), self._result_of(call)
+            if time.monotonic() >= next_poll:
+                next_poll, calls = time.monotonic() + poll_s, list(self._calls)
+                _, unanswered = self._ray.wait(
+                    calls, num_returns=len(calls), timeout=0, fetch_local=False
+                )
+                for call in unanswered:
+                    if error := self._check_silence(self._calls[call]):
+                        yield self._calls.pop(call), error
+
+    def _result_of(self, call: Any) -> Reply | SetupError:
         errors = self._ray.exceptions
         try:
             return self._ray.get(call)
         except errors.RayTaskError as error:
-            return str(error.cause) if isinstance(error.cause, SetupError) else repr(error.cause)
+            cause = error.cause
+            return cause if isinstance(cause, SetupError) else SetupError(repr(cause))
         except errors.OutOfMemoryError:
-            return "its machine ran out of memory"
+            return SetupError("its machine ran out of memory")
         except errors.RayError:
-            return "its process ended"
+            return SetupError("its process ended")
+
+    def _check_silence(self, handle: ReplicaHandle) -> HangError | None:
+        timeouts, seconds = self._config.timeouts, handle.silence.read()
+        # Loading a library, or starting CUDA, can hold the GIL for long.
+        limit = timeouts.silence if handle.stats else timeouts.stall
+        if handle.is_placed and seconds >= limit:
+            return HangError(f"it did not answer for {limit:g} s")
+        if seconds >= timeouts.silence:
+            what = "a loading replica to answer" if handle.is_placed else "Ray to place a replica"
+            self._warn_once(f"still waiting for {what}, after {timeouts.silence:g} s")
+        return None
 
     def _exchange(
-        self, handle: ReplicaHandle, dispatcher: Dispatcher, report: Report
+        self, handle: ReplicaHandle, reply: Reply, dispatcher: Dispatcher
     ) -> list[Result]:
-        handle.stats = report.stats
-        for result in report.results:
-            dispatcher.settle(handle.assignment, result)
+        handle.stats, handle.is_placed = reply.stats, True
+        for warning in reply.warnings:
+            self._warn_once(warning)
+        for result in reply.results:
+            dispatcher.finish(handle.assignment, result)
             handle.delivered_tokens += output_tokens(result)
             self._deaths_in_a_row = 0
-        self._calls[
-            handle.actor.exchange.remote(dispatcher.dispatch(handle.assignment, report.room))
-        ] = handle
-        return report.results
+        requests = dispatcher.dispatch(handle.assignment, reply.room) if handle.stats else []
+        self._calls[handle.actor.exchange.remote(requests)] = handle
+        handle.silence.reset()
+        return reply.results
 
-    def _replace(self, handle: ReplicaHandle, dispatcher: Dispatcher, cause: str) -> list[Result]:
+    def _replace(self, handle: ReplicaHandle, cause: SetupError) -> None:
         self._ray.kill(handle.actor)
         self._deaths, self._deaths_in_a_row = self._deaths + 1, self._deaths_in_a_row + 1
         if self._deaths_in_a_row == MOST_DEATHS:
             raise SetupError(f"{MOST_DEATHS} replicas died with no row finished; the last: {cause}")
-        log.warning(
-            "a replica died with %d rows, and is replaced: %s", len(handle.assignment.rows), cause
-        )
+        fate = "hung" if isinstance(cause, HangError) else "died"
+        when = f"with {len(handle.assignment.rows)} rows" if handle.stats else "while loading"
+        log.warning("a replica %s %s, and is replaced: %s", fate, when, cause)
         if handle.stats:
             handle.stats.output_tokens = handle.delivered_tokens
         self._start_replica()
-        return dispatcher.take_back(handle.assignment, cause)
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            log.warning("%s", warning)
