@@ -16,6 +16,8 @@ from sparsegen.cli.flags import DEFAULT_MODEL
 from sparsegen.runtime.config.options import Options
 from sparsegen.runtime.engine.stats import Stats
 from sparsegen.runtime.io.destination import Destination
+from sparsegen.runtime.io.job import Observer
+from sparsegen.runtime.io.readers import open_reader
 from sparsegen.runtime.io.reading import Reading
 from sparsegen.runtime.io.source import Source
 from sparsegen.runtime.parallel.replicas.messages import ReplicaConfig, Reply
@@ -42,9 +44,10 @@ class StandIn:
 
 def main() -> None:
     from sparsegen.runtime.engine.loading import read_outline
-    from sparsegen.runtime.io.job import run_file
+    from sparsegen.runtime.io.running import run_file
     from sparsegen.runtime.parallel.replicas.cluster import Cluster
     from sparsegen.runtime.parallel.replicas.pool import ReplicaPool
+    from sparsegen.runtime.requests.intake import Intake
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=200_000)
@@ -60,14 +63,15 @@ def main() -> None:
             for row in range(asked.rows):
                 print(json.dumps({"id": f"row-{row}", "prompt": f"{row:>9} " * 200}), file=file)
         with (
-            Source(prompts, Reading("prompt", False, None), None) as source,
+            open_reader(prompts) as reader,
             Destination(results, prompts, overwrite=False) as destination,
             Cluster(None, asked.replicas) as cluster,
         ):
+            source, intake = Source(reader, Reading(), None), Intake(outline, options)
             config = ReplicaConfig.of(outline, "", options, 0, cluster)._replace(rows=asked.room)
             pool = ReplicaPool(cluster, outline, config, StandIn)
             began, cpu = time.perf_counter(), time.process_time()
-            stats = run_file(source, destination, {}, pool, lambda result: None)
+            stats = run_file(source, destination, {}, pool, intake, Observer())
             seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
     print(
         f"{stats.rows:,} rows: {stats.rows / stats.elapsed_s:,.0f} rows/s while generating, "

@@ -1,30 +1,36 @@
-"""The `gen` command."""
+"""Where `gen` starts. It imports the rest only once Ctrl-C is taken care of."""
 
 import os
+import signal
+import sys
+from typing import TYPE_CHECKING, Any
 
-import typer
+from .interrupts import interrupt
 
-from .bench import bench
-from .compare import compare
-from .merge import merge
-from .presets import presets
-from .run import run
+if TYPE_CHECKING:
+    from .commands import app
 
-app = typer.Typer(
-    help="Offline text generation with sparse decoding.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for command in (run, bench, compare, merge, presets):
-    app.command()(command)
+__all__ = ["app", "main"]
 
 
 def main() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # else it is to be ignored
+        signal.signal(signal.SIGINT, interrupt)
     # The CPU's matrix products are compiled for each number of tokens. By default 1,024 of them
     # are kept, which slowly takes half a gigabyte.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "256")
-    app(prog_name="gen")
+    try:
+        from .commands import app
+
+        app(prog_name="gen")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "app":
+        from .commands import app
+
+        return app
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

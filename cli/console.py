@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 
 from ..runtime.errors import SetupError, log
+from .interrupts import interrupt
 
 # No markup, emoji or highlighting: users' text is printed as it is.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -23,15 +24,19 @@ def say(text: str, style: str | None = None) -> None:
     console.print(printable(text), style=style)
 
 
-class _Warnings(logging.Handler):
+class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"warning: {record.getMessage()}", "yellow")
+        if record.levelno < logging.WARNING:
+            say(record.getMessage())
+        else:
+            say(f"warning: {record.getMessage()}", "yellow")
 
 
 @contextmanager
 def reported_failures() -> Iterator[None]:
-    log.handlers = [_Warnings()]
-    on_sigterm = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log.handlers = [_Messages()]
+    log.setLevel(logging.INFO)
+    on_sigterm = signal.signal(signal.SIGTERM, interrupt)
     try:
         yield
     except (SetupError, OSError, UnicodeEncodeError) as error:

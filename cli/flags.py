@@ -1,6 +1,7 @@
 """Flags that several commands share. None means "not given": the runtime knows the defaults."""
 
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -112,6 +113,8 @@ def engine_settings(shared: dict[str, Any]) -> dict[str, Any]:
     from ..runtime.config.settings import SETTING_NAMES
 
     given = {name: value for name, value in shared.items() if value is not None}
+    _warn_of_escapes("--stop", given.get("stop", []))
+    _warn_of_escapes("--system", [given.get("system", "")])
     given["prefix_caching"] = not shared["no_prefix_caching"]
     return {name: value for name, value in given.items() if name in SETTING_NAMES}
 
@@ -121,7 +124,33 @@ def chosen_presets(shared: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(modes + (shared["preset"] or [])))
 
 
+def one_preset(shared: dict[str, Any]) -> str | None:
+    """A mode may be named beside a preset of that mode."""
+    from ..runtime.config.options import read_preset
+    from ..runtime.errors import SetupError
+
+    presets = chosen_presets(shared)
+    others, chosen = presets[:-1], presets[-1] if presets else None
+    if chosen and others not in ([], [read_preset(chosen).mode]):
+        raise SetupError(f"gen run takes one mode, but got {', '.join(others)} and {chosen}")
+    return chosen
+
+
 def reading(shared: dict[str, Any]) -> "Reading":
     from ..runtime.io.reading import Reading
 
     return Reading(shared["prompt_field"] or "prompt", bool(shared["chat"]), shared["system"])
+
+
+def _warn_of_escapes(flag: str, texts: list[str]) -> None:
+    """The shell passes '\\n' on as two characters, and they are taken as they come."""
+    from ..runtime.errors import log
+
+    for text in texts:
+        if re.search(r"\\[nrt]", text):
+            log.warning(
+                "%s has a backslash and a letter where a line feed or a tab may be meant; for "
+                "those, type it in bash or zsh as $'%s'",
+                flag,
+                text[:60],
+            )

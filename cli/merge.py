@@ -20,21 +20,16 @@ def merge(
 ) -> None:
     """Join the results of `gen run --shard`, in input order."""
     from ..runtime.errors import SetupError
-    from ..runtime.io.shards import Merger
+    from ..runtime.io.shards import merge_shards
     from .console import reported_failures, say
 
     with reported_failures():
         if output == Path("-"):
             raise SetupError("gen merge writes a file with its stats; name one with -o")
-        merger = Merger(shards)
-        output = output or merger.usual_output()
-        missing, which = merger.find_missing()
-        if missing and not allow_missing:
-            raise SetupError(f"{which}; generate them, or pass --allow-missing")
-        stats = merger.write(output, overwrite, missing)
-        say(f"{stats.rows:,} rows from {len(merger.paths):,} shards: {output}", "bold")
+        stats, output, count, missing = merge_shards(shards, output, allow_missing, overwrite)
+        say(f"{stats.rows:,} rows from {count:,} shards: {output}", "bold")
         if missing:
-            say(f"Some {which}.", "red")
+            say(f"Some {missing}.", "red")
         if stats.failed_rows:
             say(f"Rows that failed: {stats.failed_rows:,}. Their results say why.", "red")
     raise typer.Exit(1 if missing or stats.failed_rows else 0)

@@ -8,9 +8,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from ..runtime.io.job import Producer
-from ..runtime.io.progress import Progress
-from ..runtime.requests.rows import Result
+from ..runtime.io.job import Observer, Status
+from ..runtime.requests.rows import Failure
 from .console import console, say
 from .run_report import show_failure
 
@@ -18,53 +17,73 @@ ERRORS_SHOWN = 5
 LOG_EVERY_S = 30
 
 
-class RunDisplay:
+class SurveyDisplay(Observer):
+    def on_row(self, line: int, failure: Failure | None) -> None:
+        if failure:
+            show_failure(line, failure)
+
+
+class RunDisplay(Observer):
     """A live bar on a terminal; in a log, a line now and then."""
 
-    def __init__(self, engine: Producer, progress: Progress, resumed: int, total: int) -> None:
-        self._engine, self._progress = engine, progress
-        self._resumed, self._total = resumed, total
-        self._done = self._failed = 0
-        self._logged = time.monotonic()
-        self._live = Live(
-            console=console, get_renderable=self._bar, transient=True, redirect_stdout=False
-        )
+    def __init__(self) -> None:
+        self._status: Status | None = None
+        self._failed, self._logged = 0, 0.0
+        self._spinner = console.status("Loading the model")
+        self._live: Live | None = None
 
     def __enter__(self) -> Self:
-        if self._resumed:
-            say(
-                f"Resuming: {self._resumed:,} of {self._total:,} rows are in {self._progress.path}."
-            )
-        if console.is_terminal:
-            self._live.start()
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        self._live.stop()
-        saved, path = self._resumed + self._done, self._progress.path
-        if failure and saved and path:
-            say(f"{saved:,} finished rows are in {path}. The same command goes on from there.")
+        self._spinner.stop()
+        if self._live:
+            self._live.stop()
+        if failure and (status := self._status) and status.saved_rows and status.progress_path:
+            say(
+                f"{status.saved_rows:,} finished rows are in {status.progress_path}. "
+                "The same command goes on from there."
+            )
 
-    def note(self, result: Result) -> None:
-        self._done += 1
-        if result.error:
+    def on_loading(self) -> None:
+        if console.is_terminal:
+            self._spinner.start()
+
+    def on_generating(self, status: Status) -> None:
+        self._spinner.stop()
+        self._status, self._logged = status, time.monotonic()
+        if status.resumed_rows:
+            rows = f"{status.resumed_rows:,} of {status.rows:,} rows"
+            say(f"Resuming: {rows} are in {status.progress_path}.")
+        if console.is_terminal:
+            self._live = Live(
+                console=console,
+                get_renderable=lambda: _bar(status),
+                transient=True,
+                redirect_stdout=False,
+            )
+            self._live.start()
+
+    def on_row(self, line: int, failure: Failure | None) -> None:
+        if failure:
             self._failed += 1
             if self._failed <= ERRORS_SHOWN:
-                show_failure(result)
-        if not console.is_terminal and time.monotonic() - self._logged > LOG_EVERY_S:
+                show_failure(line, failure)
+        if self._status and not self._live and time.monotonic() - self._logged > LOG_EVERY_S:
             self._logged = time.monotonic()
-            say(self._status())
+            say(_words(self._status))
 
-    def _status(self) -> str:
-        stats = self._engine.stats
-        status = f"{self._resumed + self._done:,}/{self._total:,} rows"
-        status += f", {stats.output_tokens_per_s:,.0f} tokens/s"
-        if not self._done:
-            return status
-        left = stats.elapsed_s * (self._total - self._resumed - self._done) / self._done
-        return f"{status}, {timedelta(seconds=round(left))} left"
 
-    def _bar(self) -> Table:
-        line = Table.grid(padding=(0, 1))
-        line.add_row(ProgressBar(self._total, self._resumed + self._done, width=32), self._status())
-        return line
+def _words(status: Status) -> str:
+    stats, done = status.stats(), status.saved_rows - status.resumed_rows
+    words = f"{status.saved_rows:,}/{status.rows:,} rows, {stats.output_tokens_per_s:,.0f} tokens/s"
+    if not done:
+        return words
+    left = stats.elapsed_s * (status.rows - status.saved_rows) / done
+    return f"{words}, {timedelta(seconds=round(left))} left"
+
+
+def _bar(status: Status) -> Table:
+    line = Table.grid(padding=(0, 1))
+    line.add_row(ProgressBar(status.rows, status.saved_rows, width=32), _words(status))
+    return line

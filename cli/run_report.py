@@ -1,19 +1,21 @@
 """What `gen run` says at its end."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
 from ..runtime.config.settings import fp8_flags
 from ..runtime.engine.stats import Stats
-from ..runtime.io.survey import Survey
-from ..runtime.requests.rows import Result
+from ..runtime.requests.rows import Failure
 from .console import say
 
+if TYPE_CHECKING:
+    from ..runtime.io.survey import Survey
 
-def show_failure(result: Result) -> None:
-    if result.error:
-        say(f"line {result.line}: {result.error.code}: {result.error.message}", "red")
+
+def show_failure(line: int, failure: Failure) -> None:
+    say(f"line {line}: {failure.code}: {failure.message}", "red")
 
 
 def show_finished(stats: Stats, output: Path | None) -> None:
@@ -23,7 +25,7 @@ def show_finished(stats: Stats, output: Path | None) -> None:
     )
 
 
-def show_survey(found: Survey) -> None:
+def show_survey(found: "Survey") -> None:
     def cache(tokens: int) -> str:
         return f"{tokens:,} tokens ({decimal(round(tokens * found.token_bytes))})"
 

@@ -8,8 +8,8 @@ from msgspec import Meta
 
 from ...models.model import Outline
 from ...presets import shipped
-from ..config.options import read_yaml
 from ..config.settings import Placement, Positive, Settings
+from ..config.yaml_files import read_yaml
 from ..engine.loading import read_outline
 from ..errors import SetupError
 from ..requests.rows import Request

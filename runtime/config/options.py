@@ -1,7 +1,7 @@
 """A job's options: a preset with the flags laid over it."""
 
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import msgspec
 from msgspec import Struct
@@ -18,8 +18,7 @@ from .settings import (
     Sparsity,
     explain,
 )
-
-T = TypeVar("T")
+from .yaml_files import read_yaml
 
 
 class Preset(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -63,7 +62,9 @@ class Options(Struct, frozen=True, kw_only=True):
             sparsity = msgspec.convert(whole, Sparsity, strict=False)
             whole = read_preset("evict").eviction | stored.eviction
             eviction = msgspec.convert(whole, Eviction, strict=False)
-            msgspec.convert(stored.sampling, Sampling, strict=False)
+            # YAML has dates and sets, which the job's identity would not keep as they are.
+            suggested = msgspec.to_builtins(stored.sampling)
+            msgspec.convert(suggested, Sampling, strict=False)
         except msgspec.ValidationError as error:
             raise SetupError(f"preset {preset}: {explain(error)}") from None
         for name, kind in (("quantization", "weights"), ("kv_cache_dtype", "cache")):
@@ -77,7 +78,7 @@ class Options(Struct, frozen=True, kw_only=True):
                 mode=stored.mode,
                 sparsity=sparsity.updated(flags),
                 eviction=eviction.updated(flags),
-                sampling=stored.sampling | sampling,
+                sampling=suggested | sampling,
                 capacity=Capacity().updated(flags),
                 placement=Placement().updated(flags),
             )
@@ -112,17 +113,6 @@ def check_eviction_flags(modes: list[Options], flags: dict[str, Any]) -> None:
     given = [name for name in Eviction.__struct_fields__ if flags.get(name) is not None]
     if given and all(options.mode != "evict" for options in modes):
         raise SetupError(f"--{given[0].replace('_', '-')} is a setting of eviction; add --evict")
-
-
-def read_yaml(name: str | Path, named: dict[str, Path], kind: str, schema: type[T]) -> T:
-    """One of the `named` files, or else the user's own file."""
-    path = named.get(str(name), Path(name))
-    if not path.is_file():
-        raise SetupError(f"{kind} {name} is no file, and none of: {', '.join(named)}")
-    try:
-        return msgspec.yaml.decode(path.read_bytes(), type=schema, strict=False)
-    except (msgspec.DecodeError, OSError) as error:
-        raise SetupError(f"{kind} {name}: {error}") from None
 
 
 def read_preset(name: str | Path) -> Preset:

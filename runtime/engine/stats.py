@@ -48,7 +48,7 @@ class Stats(Struct, kw_only=True):
     replica_deaths: int = 0
     # Of a shard, for `gen merge`: zlib of a byte for each line of the input, 1 where it has a row.
     input_lines: bytes | None = None
-    # By these, `gen run` knows a job that it has finished.
+    # The job's identity and its results' digest, by which `gen run` knows that it is finished.
     job: dict[str, Any] | None = None
     results_sha256: str | None = None
 
@@ -70,7 +70,9 @@ def merge_stats(parts: list[Stats]) -> Stats:
             values = [getattr(part, name) or 0 for part in parts]
             setattr(merged, name, max(values) if name in PEAKS else sum(values))
     merged.device = ", ".join(dict.fromkeys(part.device for part in parts))
-    merged.output_tokens_per_s = merged.output_tokens / (merged.elapsed_s or 1)
+    # The time is that of each part's last run, so the tokens of its earlier runs are left out.
+    timed_tokens = sum(part.output_tokens_per_s * part.elapsed_s for part in parts)
+    merged.output_tokens_per_s = timed_tokens / (merged.elapsed_s or 1)
     reads = sum(part.kv_read_fraction * part.dense_reads for part in parts)
     merged.kv_read_fraction = reads / merged.dense_reads if merged.dense_reads else 1.0
     accepted = judged = 0.0

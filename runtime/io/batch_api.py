@@ -1,43 +1,93 @@
 """OpenAI's Batch format: the envelope of a request, and the answer that goes with it."""
 
-from collections.abc import Callable
-from itertools import accumulate
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ..errors import RowError
-from ..requests.rows import Result, Sample, output_tokens
+from ..requests.rows import Failure, Request, Result, Sample, output_tokens
+from .batch_logprobs import Scored, chat_logprobs, text_logprobs
+
+if TYPE_CHECKING:
+    from ...models.model import Outline
+    from ...models.tokenizer import Tokenizer
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-# In a plain row these names may be a data set's own, so they are refused only in a body.
-UNSUPPORTED: dict[str, Any] = {
-    "audio": None,
-    "function_call": "none",
-    "functions": [],
-    "modalities": ["text"],
-    "moderation": None,
-    "reasoning_effort": None,
-    "stream": False,
-    "suffix": None,
-    "tool_choice": "none",
-    "verbosity": None,
-    "web_search_options": None,
-}
 ENVELOPE = ("custom_id", "method", "url", "body")
-Spell = Callable[[int], str]  # a token's text
+ID_PREFIX = "batch_req_"  # of an answer, before its input line
+MOST_PROMPTS = 2048
+
+Prompt = str | list[int]
 
 
 class Call(NamedTuple):
+    """The form of a Batch line."""
+
     custom_id: Any = None
     is_chat: bool = True
     model: str | None = None
+    body_names: tuple[str, ...] = ()
+    prompts: int = 1
+    echoed: tuple[Prompt, ...] = ()  # with `echo`, each prompt
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> Self:
         body = row.get("body")
         body = body if isinstance(body, dict) else {}
         is_chat = _url(row) == CHAT if _url(row) else body.get("messages") is not None
-        model = body.get("model")
-        return cls(row.get("custom_id"), is_chat, model if isinstance(model, str) else None)
+        model = body["model"] if isinstance(body.get("model"), str) else None
+        return cls(row.get("custom_id"), is_chat, model, tuple(body))
+
+    def asking(self, requests: list[Request], echoes: bool) -> Self:
+        """The call that makes these requests. An echo with logprobs has them score the prompt."""
+        if not echoes:
+            return self._replace(prompts=len(requests))
+        for request in requests:
+            if request.messages:
+                raise RowError("unsupported", "echo needs a plain prompt, and no --chat")
+            if request.logprobs is not None:
+                request.prompt_logprobs = max(request.logprobs, request.prompt_logprobs or 0)
+        echoed = tuple(request.prompt or request.prompt_token_ids or "" for request in requests)
+        return self._replace(prompts=len(requests), echoed=echoed)
+
+    def answer(self, results: list[Result], model: "Outline") -> dict[str, Any]:
+        """Ids come from the line number and `created` is 0, so a rerun gives the same bytes."""
+        line, meta = results[0].line, {"meta": results[0].meta} if results[0].meta else {}
+        envelope = {"id": f"{ID_PREFIX}{line}", "custom_id": self.custom_id}
+        if error := first_failure(results):
+            return envelope | {"response": None, "error": error} | meta
+        assert model.tokenizer, "a file is run on a checkpoint"
+        choices = [
+            choice
+            for index, result in enumerate(results)
+            for choice in self._choices(index, result, model.tokenizer)
+        ]
+        prompt = sum(result.prompt_tokens for result in results)
+        output = sum(map(output_tokens, results))
+        body = {
+            "id": f"chatcmpl-{line}" if self.is_chat else f"cmpl-{line}",
+            "object": "chat.completion" if self.is_chat else "text_completion",
+            "created": 0,
+            "model": self.model or model.name,
+            "choices": [{"index": index} | choice for index, choice in enumerate(choices)],
+            "usage": {
+                "prompt_tokens": prompt,
+                "completion_tokens": output,
+                "total_tokens": prompt + output,
+            },
+        }
+        if len(results) == 1:
+            body |= _prompt_scores(results[0])
+        response = {"status_code": 200, "request_id": f"req_{line}", "body": body}
+        return envelope | {"response": response, "error": None} | meta
+
+    def _choices(self, index: int, result: Result, tokenizer: "Tokenizer") -> list[dict[str, Any]]:
+        echo = _echo(self.echoed[index], result, tokenizer) if self.echoed else None
+        scores = _prompt_scores(result) if self.prompts > 1 else {}
+        return [
+            (_chat(sample, tokenizer) if self.is_chat else _text(sample, echo, tokenizer))
+            | {"finish_reason": sample.finish_reason}
+            | scores
+            for sample in result.samples or [result]
+        ]
 
 
 def body_of(row: dict[str, Any]) -> dict[str, Any]:
@@ -52,66 +102,52 @@ def body_of(row: dict[str, Any]) -> dict[str, Any]:
     return extra | {name: value for name, value in row["body"].items() if name != "model"}
 
 
-def answer(call: Call, result: Result, model: str, spell: Spell) -> dict[str, Any]:
-    """Ids come from the line number and `created` is 0, so that a rerun gives the same bytes."""
-    line, meta = result.line, {"meta": result.meta} if result.meta else {}
-    envelope = {"id": f"batch_req_{line}", "custom_id": call.custom_id}
-    if result.error:
-        return envelope | {"response": None, "error": result.error} | meta
-    choice = _chat_choice if call.is_chat else _text_choice
-    body = {
-        "id": f"chatcmpl-{line}" if call.is_chat else f"cmpl-{line}",
-        "object": "chat.completion" if call.is_chat else "text_completion",
-        "created": 0,
-        "model": call.model or model,
-        "choices": [
-            {"index": index, **choice(sample, spell), "finish_reason": sample.finish_reason}
-            for index, sample in enumerate(result.samples or [result])
-        ],
-        "usage": {
-            "prompt_tokens": result.prompt_tokens,
-            "completion_tokens": output_tokens(result),
-            "total_tokens": result.prompt_tokens + output_tokens(result),
-        },
-    }
-    for name in ("prompt_logprobs", "prompt_top_logprobs"):
-        if scores := getattr(result, name):
-            body[name] = scores
-    response = {"status_code": 200, "request_id": f"req_{line}", "body": body}
-    return envelope | {"response": response, "error": None} | meta
+def prompts_of(prompt: Any) -> list[Any]:
+    """A completion may have a list of texts, or of lists of token ids."""
+    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+        return [prompt]
+    if len(prompt) > MOST_PROMPTS:
+        message = f"a body may have {MOST_PROMPTS:,} prompts, and this has {len(prompt):,}"
+        raise RowError("invalid_request", message)
+    return prompt
+
+
+def first_failure(results: list[Result]) -> Failure | None:
+    """A row fails if any of its prompts does."""
+    for number, result in enumerate(results, 1):
+        if error := result.error:
+            which = f"prompt {number}: " if len(results) > 1 else ""
+            return Failure(error.code, which + error.message)
+    return None
 
 
 def _url(row: dict[str, Any]) -> str:
     return str(row.get("url") or "").strip().lower().rstrip("/")
 
 
-def _chat_choice(sample: Sample | Result, spell: Spell) -> dict[str, Any]:
-    def entry(token: str, logprob: float) -> dict[str, Any]:
-        utf8 = None if "\ufffd" in token else list(token.encode())  # else a part of a character
-        return {"token": token, "logprob": logprob, "bytes": utf8}
-
-    message = {"role": "assistant", "content": sample.text}
-    if sample.logprobs is None:
-        return {"message": message, "logprobs": None}
-    tops = sample.top_logprobs or [[]] * len(sample.logprobs)
-    content = [
-        entry(spell(token), logprob)
-        | {"top_logprobs": [entry(other.token, other.logprob) for other in top]}
-        for token, logprob, top in zip(sample.token_ids, sample.logprobs, tops, strict=True)
-    ]
-    return {"message": message, "logprobs": {"content": content}}
+def _prompt_scores(result: Result) -> dict[str, Any]:
+    names = ("prompt_logprobs", "prompt_top_logprobs")
+    return {name: scores for name in names if (scores := getattr(result, name))}
 
 
-def _text_choice(sample: Sample | Result, spell: Spell) -> dict[str, Any]:
-    if sample.logprobs is None:
-        return {"text": sample.text, "logprobs": None}
-    tokens = list(map(spell, sample.token_ids))
-    # Where two tokens are spelled alike, the likelier keeps the key.
-    tops = [{r.token: r.logprob for r in reversed(top)} for top in sample.top_logprobs or []]
-    logprobs = {
-        "tokens": tokens,
-        "token_logprobs": sample.logprobs,
-        "top_logprobs": tops or None,
-        "text_offset": list(accumulate(map(len, tokens), initial=0))[:-1],
-    }
-    return {"text": sample.text, "logprobs": logprobs}
+def _echo(prompt: Prompt, result: Result, tokenizer: "Tokenizer") -> Scored:
+    """The prompt as it was fed, which is its end if it was truncated."""
+    tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    fed = tokens[-result.prompt_tokens :]
+    text = prompt if isinstance(prompt, str) and fed == tokens else tokenizer.continuation([], fed)
+    return Scored(text, fed, result.prompt_logprobs, result.prompt_top_logprobs)
+
+
+def _scored(sample: Sample | Result) -> Scored:
+    return Scored(sample.text, sample.token_ids, sample.logprobs, sample.top_logprobs)
+
+
+def _chat(sample: Sample | Result, tokenizer: "Tokenizer") -> dict[str, Any]:
+    logprobs = None if sample.logprobs is None else chat_logprobs(_scored(sample), tokenizer)
+    return {"message": {"role": "assistant", "content": sample.text}, "logprobs": logprobs}
+
+
+def _text(sample: Sample | Result, echo: Scored | None, tokenizer: "Tokenizer") -> dict[str, Any]:
+    parts = [echo, _scored(sample)] if echo else [_scored(sample)]
+    logprobs = None if sample.logprobs is None else text_logprobs(parts, tokenizer)
+    return {"text": "".join(part.text for part in parts), "logprobs": logprobs}

@@ -1,27 +1,20 @@
 """A job's files, and what may be done to those that are there already."""
 
-import gzip
-import hashlib
-import re
 import sys
 from collections.abc import Iterable
-from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, NoReturn, Self
-
-import msgspec
+from typing import NoReturn, Self
 
 from ..engine.stats import Stats
 from ..errors import SetupError
-from .progress import UNREADABLE, Progress, changed_settings
-from .writing import check_writable, replacing, write_json
+from .identity import Identity, changed_settings
+from .json_lines import shown
+from .names import digest_of, progress_path, read_stats, stats_path, stats_paths
+from .progress import Progress
+from .writers import writer_for
+from .writing import check_writable, replacing, write_json, writing_to
 
 BY_CONTENT = {"input": "the input's rows", "model": "the model's files"}
-
-
-def beside(name: str, suffix: str) -> str:
-    """`suffix` in place of .jsonl or .jsonl.gz."""
-    return re.sub(r"(\.jsonl)?(\.gz)?$", "", name, count=1, flags=re.IGNORECASE) + suffix
 
 
 class Destination:
@@ -30,20 +23,17 @@ class Destination:
     def __init__(self, path: Path | None, source: Path | None, overwrite: bool) -> None:
         self.path, self._overwrite = path, overwrite
         self._stdout = sys.stdout  # before Ray's is diverted
-        self._progress_path = None
         if path:
             check_writable(path, source)
-            self._stats_path = path.with_name(beside(path.name, ".stats.json"))
-            self._progress_path = path.with_name(path.name + ".partial")
-            check_writable(self._stats_path, source)
-            check_writable(self._progress_path, source)
+            for companion in (*stats_paths(path), progress_path(path)):
+                check_writable(companion, source)
 
     def __enter__(self) -> Self:
-        self.progress = Progress(self._progress_path)
+        self.progress = Progress(self.path and progress_path(self.path))
         try:
-            self.progress.load()
+            self.progress.read_header()
             if self.progress.is_foreign and not self._overwrite:
-                _refuse(self._progress_path, "is no progress file that this release can read")
+                _refuse(self.progress.path, "is no progress file that this release can read")
             self._finished = self._find_finished()
         except BaseException:
             self.progress.close()
@@ -53,47 +43,49 @@ class Destination:
     def __exit__(self, *_: object) -> None:
         self.progress.close()
 
-    def claim(self, job: dict[str, Any]) -> Stats | None:
+    def claim(self, identity: Identity) -> Stats | None:
         """Refuse if another job's rows are here. Returns this job's stats if it is finished."""
+        progress = self.progress
+        if progress.has_damaged_header:
+            progress.recover(identity)
         if finished := self._finished:
-            self._check_same(self.path, finished.job or {}, job)
-            if self.progress.is_of(job):  # the run ended just before it could remove it
-                self.progress.discard()
-        elif self.progress.job and not self._overwrite:
-            self._check_same(self._progress_path, self.progress.job, job)
+            _check_same(self.path, finished.job or {}, identity)
+            if progress.is_of(identity):  # the run ended just before it could remove it
+                progress.discard()
+        elif progress.identity and not self._overwrite:
+            _check_same(progress.path, progress.identity, identity)
+        elif progress.has_damaged_header and not self._overwrite:
+            _refuse(progress.path, "has a damaged header, and its rows are not this job's")
         return finished
 
-    def finish(self, stats: Stats) -> None:
-        if self.path is None:
-            self._stdout.buffer.writelines(self.progress.in_order())
-            self._stdout.buffer.flush()
+    def finish(self, identity: Identity, stats: Stats) -> None:
+        if self.path:
+            self.replace(identity, stats, self.progress.in_order())
         else:
-            self.replace(self.progress.job, stats, self.progress.in_order())
+            with writing_to("standard output"):
+                writer_for(None).write(self._stdout.buffer, self.progress.in_order())
+                self._stdout.buffer.flush()
 
-    def replace(self, job: dict[str, Any] | None, stats: Stats, results: Iterable[bytes]) -> None:
+    def replace(self, identity: Identity, stats: Stats, results: Iterable[bytes]) -> None:
         """Put the results of a whole job in place, with their stats."""
         assert self.path, "standard output has no place"
         self._find_finished()  # someone may have put a file there since
         with replacing(self.path) as file:
-            is_gzip = self.path.suffix.lower() == ".gz"
-            with gzip.GzipFile("", "wb", 6, file, mtime=0) if is_gzip else nullcontext(file) as out:
-                out.writelines(results)
+            writer_for(self.path).write(file, results)
             file.flush()
             # The stats come first: they are how a later run knows the results to be ours.
-            stats.job, stats.results_sha256 = job, digest_of(Path(file.name))
-            write_json(self._stats_path, stats)
+            stats.job, stats.results_sha256 = identity, digest_of(Path(file.name))
+            write_json(stats_path(self.path), stats)
         self.progress.discard()
 
     def _find_finished(self) -> Stats | None:
         """The stats of the results that are there. Refuses files that we did not write."""
         if self.path is None or self._overwrite:
             return None
-        stats = None
-        with suppress(FileNotFoundError, *UNREADABLE):
-            stats = msgspec.json.decode(self._stats_path.read_bytes(), type=Stats)
+        stats = read_stats(beside := stats_path(self.path))
         if not self.path.exists():
-            if stats is None and self._stats_path.exists():
-                _refuse(self._stats_path, "exists")
+            if stats is None and beside.exists():
+                _refuse(beside, "exists")
             return None
         if stats is None or stats.results_sha256 is None:
             _refuse(self.path, "exists")
@@ -101,24 +93,15 @@ class Destination:
             _refuse(self.path, "has been changed since it was generated")
         return stats
 
-    def _check_same(self, path: Path | None, stored: dict[str, Any], job: dict[str, Any]) -> None:
-        changes = [
-            BY_CONTENT.get(name) or f"{name} (was {_shown(was)}, now {_shown(job[name])})"
-            for name, was in changed_settings(stored, job).items()
-        ]
-        if changes:
-            _refuse(path, f"is of another job. What has changed: {', '.join(changes)}")
+
+def _check_same(path: Path | None, stored: Identity, identity: Identity) -> None:
+    changes = [
+        BY_CONTENT.get(name) or f"{name} (was {shown(was)}, now {shown(identity[name])})"
+        for name, was in changed_settings(stored, identity).items()
+    ]
+    if changes:
+        _refuse(path, f"is of another job. What has changed: {', '.join(changes)}")
 
 
 def _refuse(path: Path | None, cause: str) -> NoReturn:
     raise SetupError(f"{path} {cause}; pass --overwrite to replace it, or change -o")
-
-
-def _shown(value: Any) -> str:
-    text = msgspec.json.encode(value).decode()
-    return text if len(text) <= 60 else text[:57] + "..."
-
-
-def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,24 +1,28 @@
-"""What makes two runs the same job: all that decides its output, and nothing else."""
+"""A job's identity: all that decides its output, and nothing else. It is stored with its rows."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import asdict
 
-from ...models.model import Outline
 from ..config.options import Options
-from ..engine.loading import checkpoint_failures
+from ..config.settings import Placement
 from .source import Source
 
+if TYPE_CHECKING:
+    from ...models.model import Outline
 
-def identify(source: Source, outline: Outline, options: Options) -> dict[str, Any]:
-    """As it reads back from JSON. Files count by their content, so they may move."""
-    assert outline.checkpoint, "a file is run on a checkpoint"
-    with checkpoint_failures(outline.name):
-        model = outline.checkpoint.fingerprint()
-    job = {
+Identity = dict[str, Any]
+
+
+def identify(source: Source, outline: "Outline", fingerprint: str, options: Options) -> Identity:
+    """As it reads back from JSON. Files count by their content, so they may move.
+
+    It has a date only if one was asked for, and so matches a job that began on any day.
+    """
+    identity = {
         "input": source.digest,
-        "model": model,
+        "model": fingerprint,
         "limit": source.limit if source.is_cut_short else None,
         "shard": source.shard and str(source.shard),
         **vars(source.reading),
@@ -28,4 +32,13 @@ def identify(source: Source, outline: Outline, options: Options) -> dict[str, An
         **options.tuning,
         **asdict(options.sampling_over(outline.generation_config)),
     }
-    return msgspec.json.decode(msgspec.json.encode(job))
+    if identity["date"] is None:
+        del identity["date"]
+    return msgspec.json.decode(msgspec.json.encode(identity))
+
+
+def changed_settings(stored: Identity, identity: Identity) -> dict[str, Any]:
+    """With their stored values. One that only one side has is of another mode, or is newer."""
+    # A job that says nothing of FP8 or of a shard was run without it.
+    stored = Placement().precision | {"shard": None} | stored
+    return {name: value for name, value in stored.items() if identity.get(name, value) != value}

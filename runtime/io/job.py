@@ -1,71 +1,88 @@
-"""A job from a file of prompts to a file of results."""
+"""A job: a file of rows through a model, with its settings.
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+The engine is imported only once the files are found in order, so a mistake in them is told at once.
+"""
 
-import msgspec
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from ...models.model import Outline
+from ..config.options import Options
 from ..engine.stats import Stats
-from ..requests.rows import Request, Result
-from .batch_api import Call, answer
+from ..requests.rows import Failure
 from .destination import Destination
-from .source import Source
-from .writing import plain_answer
+from .progress import Progress
+from .readers import open_reader
+from .reading import Reading
+from .source import Shard, Source
+
+if TYPE_CHECKING:
+    from .survey import Survey
 
 
-class Producer(Protocol):
-    """An engine, or a pool of replicas."""
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    input: Path | None  # None is standard input
+    output: Path | None  # None is standard output
+    model: str
+    options: Options
+    reading: Reading = field(default_factory=Reading)
+    limit: int | None = None
+    shard: Shard | None = None
+    overwrite: bool = False
+    replicas: int = 1
+    ray_address: str | None = None
+
+
+class Status:
+    """How far a running job has got."""
+
+    def __init__(self, rows: int, progress: Progress, stats: Callable[[], Stats]) -> None:
+        self.rows, self.resumed_rows = rows, progress.resumed.rows
+        self.progress_path, self.stats = progress.path, stats
+        self._totals = progress.totals
 
     @property
-    def model(self) -> Outline: ...
-
-    @property
-    def stats(self) -> Stats: ...
-
-    def generate(self, requests: Iterable[Request]) -> Iterator[Result]: ...
+    def saved_rows(self) -> int:
+        """By this run and earlier ones."""
+        return self._totals.rows
 
 
-def run_file(
-    source: Source,
-    destination: Destination,
-    job: dict[str, Any],
-    engine: Producer,
-    on_result: Callable[[Result], None],
-) -> Stats:
-    """Generate the rows that the progress file lacks, then put all of them in order."""
-    progress, model = destination.progress, engine.model
-    assert model.tokenizer, "a file is run on a checkpoint"
-    spell, calls, unreadable = model.tokenizer.spell, dict[int, Call](), 0
+class Observer:
+    """Is told what a job does, on the thread that runs it. This one shows nothing."""
 
-    def save(result: Result) -> None:
-        call = calls.pop(result.line, None)
-        line = answer(call, result, model.name, spell) if call else plain_answer(result)
-        progress.append(result, msgspec.json.encode(line))
-        on_result(result)
+    def on_loading(self) -> None:
+        """The input has been read through, and the model is next."""
 
-    def requests() -> Iterator[Request]:
-        nonlocal unreadable
-        for row, call in source.rows(skips=progress.has):
-            if call:
-                calls[row.line or 0] = call
-            if isinstance(row, Request):
-                yield row
-            else:
-                unreadable += 1
-                save(row)
+    def on_generating(self, status: Status) -> None:
+        """`status` stays up to date."""
 
-    progress.begin(job)
-    for result in engine.generate(requests()):
-        save(result)
-    stats, resumed = engine.stats, progress.resumed
-    stats.resumed_rows = resumed.rows
-    stats.rows += resumed.rows + unreadable
-    stats.failed_rows += unreadable
-    stats.truncated_rows += resumed.truncated_rows
-    stats.prompt_tokens += resumed.prompt_tokens
-    stats.output_tokens += resumed.output_tokens
-    stats.input_lines = zlib.compress(source.row_flags) if source.shard else None
-    destination.finish(stats)
-    return stats
+    def on_row(self, line: int, failure: Failure | None) -> None:
+        """A row is saved; in a survey, a bad one is found."""
+
+
+class Outcome(NamedTuple):
+    stats: Stats
+    was_finished: bool  # by an earlier run, so nothing was done
+
+
+def run_job(job: Job, observer: Observer) -> Outcome:
+    """Generate the rows that earlier runs have not, and put the results in place."""
+    with open_reader(job.input) as reader:
+        source = Source(reader, job.reading, job.limit, job.shard)
+        with Destination(job.output, job.input, job.overwrite) as destination:
+            observer.on_loading()
+            from .running import load_and_run
+
+            return load_and_run(job, source, destination, observer)
+
+
+def survey_job(job: Job, observer: Observer) -> "Survey":
+    """What the job would need. It loads no weights and writes nothing."""
+    with open_reader(job.input) as reader:
+        source = Source(reader, job.reading, job.limit, job.shard)
+        Destination(job.output, job.input, job.overwrite)  # checks that it could be written
+        from .running import load_and_survey
+
+        return load_and_survey(job, source, observer)

@@ -1,4 +1,4 @@
-"""The progress file: a header that names the job, then a record for each finished row.
+"""The progress file, which keeps a job's finished rows until all of them are there.
 
 It is only appended to, so a crash can tear its last line and no other. Whoever holds its lock
 holds the job's output.
@@ -9,48 +9,76 @@ import os
 import tempfile
 import threading
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from datetime import date, timedelta
+from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-import msgspec
 from msgspec import Struct
 
-from ..config.settings import Placement
-from ..errors import SetupError
-from ..requests.rows import Result, is_truncated, output_tokens
-from .writing import sync_folder
+from ..errors import SetupError, log
+from . import format_1
+from .identity import Identity, changed_settings
+from .records import (
+    FORMAT,
+    MAGIC,
+    Header,
+    Record,
+    has_seal,
+    is_whole,
+    read_header,
+    read_record,
+    seal,
+    seed_of,
+)
+from .source import Source
+from .streams import ReadingNotices
+from .writing import close_quietly, draft_of, sync_folder, writing_to
 
-FORMAT = 1
-MAGIC = b'{"kind":"sparsegen progress",'
+if TYPE_CHECKING:
+    from ..requests.intake import Intake
+
 SYNC_EVERY_S = 1.0  # what a power cut can cost; a killed process loses nothing
-
-
-class Header(Struct, tag_field="kind", tag="sparsegen progress"):
-    format: int
-    job: dict[str, Any] = {}
-
-
-class Record(Struct):
-    line: int
-    failed: bool
-    truncated: bool
-    prompt_tokens: int
-    output_tokens: int
-    result: msgspec.Raw  # as it will stand in the result file
-
-
-RECORDS = msgspec.json.Decoder(Record)
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError)
+WITNESSES = 8  # the lines that are asked whose file it is, when its header is damaged
+DAYS_BACK = 366  # that such a job may have begun
 
 
 class Totals(Struct):
     rows: int = 0
+    failed_rows: int = 0
     truncated_rows: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+
+    def count(self, record: Record) -> None:
+        self.rows += 1
+        self.failed_rows += record.failed
+        self.truncated_rows += record.truncated
+        self.prompt_tokens += record.prompt_tokens
+        self.output_tokens += record.output_tokens
+
+
+class StoredRecords:
+    """Where a file has the record of each of a job's rows, by the row's place."""
+
+    def __init__(self, file: BinaryIO, rows: int, seed: int | None) -> None:
+        self._file, self._seed = file, seed
+        self.offsets = array("q", [0]) * rows  # 0: there is none
+
+    def has(self, place: int) -> bool:
+        return self.offsets[place] > 0
+
+    def at(self, place: int) -> Record:
+        self._file.seek(self.offsets[place])
+        if (record := read_record(self._file.readline(), self._seed)) is None:
+            raise SetupError("the progress file was damaged while the job ran")
+        return record
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.at, filter(self.has, range(len(self.offsets))))
 
 
 class Progress:
@@ -58,77 +86,105 @@ class Progress:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.job: dict[str, Any] | None = None  # the stored one, if any of its rows is stored
-        self.resumed = Totals()
-        self._file: BinaryIO = _open_locked(path) if path else tempfile.TemporaryFile()  # noqa: SIM115
-        self._offsets = array("q")  # by input line: where its record starts, or 0
-        self._size = 0  # up to the end of the last whole line
+        self.identity: Identity | None = None  # the stored one, if any of its rows is stored
+        self.is_foreign = self.has_damaged_header = False
+        self.resumed, self.totals = Totals(), Totals()  # of earlier runs, and of all
+        with writing_to(path):
+            self._file: BinaryIO = _open_locked(path) if path else tempfile.TemporaryFile()  # noqa: SIM115
+        self._seed: int | None = None  # of the records' checksums
+        self._records = StoredRecords(self._file, 0, None)
+        self._size = 0  # of what this job goes on from, up to the end of the last whole line
         self._closing, self._syncing = threading.Event(), Future[None]()
-        self._file.seek(0)
-        start = self._file.read(len(MAGIC))
-        # A header may be torn, or after a power cut all zeros.
-        self.is_foreign = not MAGIC.startswith(start.rstrip(b"\0"))
         self._keeps = True  # until it is known to hold no row
 
-    def load(self) -> None:
-        """Take in the stored rows. One that failed is tried again: more capacity may mend it."""
+    def read_header(self) -> None:
         self._file.seek(0)
-        if self.is_foreign or not (first := self._file.readline()).endswith(b"\n"):
-            self._keeps = self.is_foreign
-            return
-        try:
-            header = msgspec.json.decode(first, type=Header)
-        except UNREADABLE:
-            header = None
-        if header is None or header.format != FORMAT:
+        # After a power cut, the start may be all zeros.
+        looks_ours = MAGIC.startswith(self._file.read(len(MAGIC)).rstrip(b"\0"))
+        self._file.seek(0)
+        if not (first := self._file.readline()).endswith(b"\n"):
+            self._keeps = self.is_foreign = not looks_ours
+        elif (header := read_header(first)) is None:
+            self.has_damaged_header = any(map(has_seal, self._witnesses()))
+            self.is_foreign = not self.has_damaged_header
+        elif header.format not in (1, FORMAT):
             self.is_foreign = True
+        else:
+            self._seed = None if header.format == 1 else seed_of(header.job)
+            self._keeps = any(record and not record.failed for _, record in self._scan())
+            self.identity = header.job if self._keeps else None
+
+    def recover(self, identity: Identity) -> None:
+        """With a damaged header, the records' checksums still tell whether they are this job's."""
+        witnesses, tomorrow = self._witnesses(), date.today() + timedelta(1)
+        days = [] if "date" in identity else range(DAYS_BACK + 2)
+        for guess in [identity, *(identity | {"date": str(tomorrow - timedelta(n))} for n in days)]:
+            if any(is_whole(line, seed_of(guess)) for line in witnesses):
+                self.identity, self._seed = guess, seed_of(guess)
+                return
+
+    def is_of(self, identity: Identity) -> bool:
+        return self.identity is not None and not changed_settings(self.identity, identity)
+
+    def resume(self, identity: Identity, source: Source, intake: "Intake") -> None:
+        """Take in the stored rows that stand, if they are this job's."""
+        if not self.is_of(identity):
             return
-        self._size = len(first)
-        for line in self._file:
-            if not line.endswith(b"\n"):
-                break
-            # A power cut can leave holes. Their rows are generated again.
-            with suppress(*UNREADABLE):
-                self._resume(RECORDS.decode(line))
-            self._size += len(line)
-        self._keeps = self.resumed.rows > 0
-        self.job = header.job if self._keeps else None
+        if self._seed is None:
+            stored = self._index(source, lambda record: True)
+            self._rewrite(identity, format_1.upgraded(stored, source, intake))
+        elif self.has_damaged_header:
+            log.warning("the header of %s was damaged, and is written again", self.path)
+            self._rewrite(identity, self._index(source, lambda record: True))
+        changed = set[int]()
 
-    def is_of(self, job: dict[str, Any]) -> bool:
-        return self.job is not None and not changed_settings(self.job, job)
+        def stands(record: Record) -> bool:
+            if record.max_model_len.allow(intake.max_len):
+                changed.discard(record.line)
+                self.resumed.count(record)
+                self.totals.count(record)
+                return True
+            changed.add(record.line)
+            return False
 
-    def begin(self, job: dict[str, Any]) -> None:
-        """Go on with the stored rows if they are this job's, and else drop them."""
-        if not self.is_of(job):
-            self.resumed, self._offsets = Totals(), array("q")
-            self._size, self._keeps = 0, False
-        self.job = job
-        self._file.truncate(self._size)
-        self._file.seek(self._size)
-        if not self._size:
-            self._write(Header(FORMAT, job))
-        if self.path:
-            os.fsync(self._file.fileno())
-            sync_folder(self.path)
-            thread = ThreadPoolExecutor(1)
-            self._syncing = thread.submit(self._keep_syncing)
-            thread.shutdown(wait=False)
+        self._records = self._index(source, stands)
+        if changed:
+            log.warning(
+                "rows that are generated again, since --max-model-len is now %s: %s",
+                f"{intake.max_len:,}",
+                f"{len(changed):,}",
+            )
 
-    def has(self, line: int) -> bool:
-        return line < len(self._offsets) and self._offsets[line] > 0
+    def begin(self, identity: Identity, rows: int) -> None:
+        """Go on from the rows that `resume` took in, and drop any others."""
+        with writing_to(self.path):
+            self._file.truncate(self._size)
+            self._file.seek(self._size)
+            if not self._size:
+                self.identity, self._seed, self._keeps = identity, seed_of(identity), False
+                self._records = StoredRecords(self._file, rows, self._seed)
+                self._write(seal(Header(FORMAT, identity)))
+            if self.path:
+                os.fsync(self._file.fileno())
+                sync_folder(self.path)
+                thread = ThreadPoolExecutor(1)
+                self._syncing = thread.submit(self._keep_syncing)
+                thread.shutdown(wait=False)
 
-    def append(self, result: Result, encoded: bytes) -> None:
-        if self._syncing.done():
-            self._syncing.result()  # it has failed
-        self._keeps = True
-        self._note(result.line)
-        counts = is_truncated(result), result.prompt_tokens, output_tokens(result)
-        self._write(Record(result.line, result.error is not None, *counts, msgspec.Raw(encoded)))
+    def has(self, place: int) -> bool:
+        return self._records.has(place)
+
+    def append(self, place: int, record: Record) -> None:
+        with writing_to(self.path):
+            if self._syncing.done():
+                self._syncing.result()  # it has failed
+            self._keeps, self._records.offsets[place] = True, self._size
+            self._write(seal(record, self._seed or 0))
+        self.totals.count(record)
 
     def in_order(self) -> Iterator[bytes]:
-        for offset in filter(None, self._offsets):
-            self._file.seek(offset)
-            yield bytes(RECORDS.decode(self._file.readline()).result) + b"\n"
+        for record in self._records:
+            yield bytes(record.result)
 
     def discard(self) -> None:
         self._keeps = False
@@ -139,23 +195,63 @@ class Progress:
             self._syncing.exception()  # waits
         if self.path and not self._keeps:
             self.path.unlink(missing_ok=True)
-        with suppress(OSError):  # a write that failed, and was reported, is tried once more
-            self._file.close()
+        close_quietly(self._file)
 
-    def _resume(self, record: Record) -> None:
-        if not (record.failed or self.has(record.line)):
-            self._note(record.line)
-            self.resumed.rows += 1
-            self.resumed.truncated_rows += record.truncated
-            self.resumed.prompt_tokens += record.prompt_tokens
-            self.resumed.output_tokens += record.output_tokens
+    def _witnesses(self) -> list[bytes]:
+        self._file.seek(0)
+        return list(islice(self._file, 1, 1 + WITNESSES))
 
-    def _note(self, line: int) -> None:
-        self._offsets.frombytes(bytes(8 * max(line + 1 - len(self._offsets), 0)))
-        self._offsets[line] = self._size
+    def _scan(self) -> Iterator[tuple[range, Record | None]]:
+        """Each whole line after the header: its place in the file, and its record if undamaged."""
+        self._file.seek(0)
+        start, on_read = len(self._file.readline()), ReadingNotices(self.path)
+        for line in self._file:
+            on_read(len(line))
+            if line.endswith(b"\n"):
+                yield range(start, start := start + len(line)), read_record(line, self._seed)
 
-    def _write(self, entry: Header | Record) -> None:
-        self._size += self._file.write(msgspec.json.encode(entry) + b"\n")
+    def _index(self, source: Source, stands: Callable[[Record], bool]) -> StoredRecords:
+        """A row that failed is left out, to be tried again: more capacity may mend it."""
+        stored, damaged = StoredRecords(self._file, len(source), self._seed), 0
+        for extent, record in self._scan():
+            self._size = extent.stop
+            if record and record.failed:
+                continue
+            place = record and source.place_of(record.line)
+            if not record or place is None or not self._is_sound(record):
+                damaged += 1
+            elif not stored.has(place) and stands(record):
+                stored.offsets[place] = extent.start
+        if damaged:
+            message = "damaged records in %s, whose rows are generated again: %s"
+            log.warning(message, self.path, f"{damaged:,}")
+        return stored
+
+    def _is_sound(self, record: Record) -> bool:
+        return self._seed is not None or format_1.is_consistent(record)
+
+    def _rewrite(self, identity: Identity, records: Iterable[Record]) -> None:
+        """The new file is locked before it takes the old one's place."""
+        assert self.path, "an unnamed file has no earlier rows"
+        draft, seed = draft_of(self.path), seed_of(identity)
+        with writing_to(self.path):
+            file = _open_locked(draft)
+            try:
+                file.truncate(0)
+                file.write(seal(Header(FORMAT, identity)))
+                file.writelines(seal(record, seed) for record in records)
+                file.flush()
+                os.fsync(file.fileno())
+                draft.replace(self.path)
+            except BaseException:
+                close_quietly(file)
+                draft.unlink(missing_ok=True)
+                raise
+        self._file.close()
+        self._file, self.identity, self._seed, self._size = file, identity, seed, 0
+
+    def _write(self, line: bytes) -> None:
+        self._size += self._file.write(line)
         self._file.flush()
 
     def _keep_syncing(self) -> None:
@@ -163,13 +259,6 @@ class Progress:
         while not is_last:
             is_last = self._closing.wait(SYNC_EVERY_S)
             os.fsync(self._file.fileno())
-
-
-def changed_settings(stored: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
-    """With their stored values. One that only one side has is of another mode, or is newer."""
-    # A job that says nothing of FP8 or of a shard was run without it.
-    stored = Placement().precision | {"shard": None} | stored
-    return {name: value for name, value in stored.items() if job.get(name, value) != value}
 
 
 def _open_locked(path: Path) -> BinaryIO:

@@ -1,44 +1,22 @@
-"""From one line of a JSONL file to a request."""
+"""From a row's fields to its requests."""
 
-import difflib
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from ..config.settings import explain
-from ..errors import RowError, log
-from ..requests.rows import Request, Result, failed, usual_role
-from . import batch_api
-from .batch_api import Call
-
-MOST_LINE_BYTES = 64 << 20
-MOST_NESTING = 100
+from ..errors import RowError
+from ..requests.rows import Request, failed, usual_role
+from .batch_api import Call, body_of, prompts_of
+from .foreign_fields import REFUSED, REFUSED_IN_BODY, is_same
+from .forms import PLAIN, PROMPT_STRIDE, Parsed
 
 FIELDS = frozenset(Request.__struct_fields__) - {"line", "meta"}
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 TEXT_FIELDS = ("id", "prompt", "stop")  # white space counts in these
 LENGTH_FIELDS = ("max_tokens", "max_new_tokens", "max_completion_tokens")
-# Fields of other engines that cannot be honoured, each with the value at which it does nothing.
-UNSUPPORTED: dict[str, Any] = {
-    "add_generation_prompt": True,
-    "allowed_token_ids": None,
-    "bad_words": [],
-    "best_of": 1,
-    "echo": False,
-    "guided_choice": None,
-    "guided_grammar": None,
-    "guided_json": None,
-    "guided_regex": None,
-    "include_stop_str_in_output": False,
-    "length_penalty": 1,
-    "skip_special_tokens": True,
-    "structured_outputs": None,
-    "tools": [],
-    "use_beam_search": False,
-}
-OPTIONS = FIELDS.union(LENGTH_FIELDS, UNSUPPORTED, ["top_logprobs"])
+OPTIONS = FIELDS.union(LENGTH_FIELDS, REFUSED, ["top_logprobs"])
 
 
 @dataclass(frozen=True)
@@ -50,43 +28,18 @@ class Reading:
     system: str | None = None
 
 
-class Parsed(NamedTuple):
-    row: Request | Result  # the result says why there is no request
-    call: Call | None = None  # of an OpenAI Batch line
-
-
-def parse_row(number: int, line: bytes, reading: Reading) -> Parsed:
-    request, call = Request(line=number), None
+def parse_row(
+    line: int, row: dict[str, Any], reading: Reading, has_options: bool = True
+) -> list[Parsed]:
+    """One for each of its prompts, or one that says why it cannot run."""
+    if has_options and is_call(row, reading):
+        return _parse_call(line, row, replace(reading, prompt_field="prompt"))
+    known = OPTIONS if has_options else frozenset(["id", *PROMPT_FIELDS])
+    request, fields = _split(line, row, known | {reading.prompt_field})
     try:
-        row, unsupported = decode_object(number, line), UNSUPPORTED
-        if is_call(row, reading):
-            call, reading = Call.of(row), replace(reading, prompt_field="prompt")
-            row, unsupported = batch_api.body_of(row), UNSUPPORTED | batch_api.UNSUPPORTED
-        known = OPTIONS.union(unsupported, [reading.prompt_field])
-        request.id = row.get("id")
-        request.meta = {name: value for name, value in row.items() if name not in known}
-        for name in request.meta:
-            _warn_of_near_miss(name)
-        fields = _prompt(row, reading, request.meta) | _options(row, reading, unsupported)
-        return Parsed(_request(fields | {"line": number, "meta": request.meta}, reading), call)
+        return [Parsed(_request(request, fields, reading, REFUSED), PLAIN)]
     except RowError as error:
-        return Parsed(failed(request, error), call)
-
-
-def decode_object(number: int, line: bytes) -> dict[str, Any]:
-    if len(line) > MOST_LINE_BYTES:
-        raise RowError("line_too_long", f"line {number} is over {MOST_LINE_BYTES >> 20} MiB")
-    try:
-        row = msgspec.json.decode(line, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        message = f"line {number} is not a JSON object in UTF-8: {error}"
-        raise RowError("invalid_json", message) from None
-    except RecursionError:
-        row = None
-    may_be_deep = line.count(b"[") + line.count(b"{") > MOST_NESTING
-    if row is None or (may_be_deep and _depth(row) > MOST_NESTING):
-        raise RowError("invalid_json", f"line {number} nests more than {MOST_NESTING} levels deep")
-    return row
+        return [Parsed(failed(request, error), PLAIN)]
 
 
 def is_call(row: dict[str, Any], reading: Reading) -> bool:
@@ -105,17 +58,36 @@ def lacks_prompt(fields: list[str], reading: Reading) -> str:
     return f"{found}, but no {reading.prompt_field}; name the prompt's field with --prompt-field"
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [x for item in level for x in (item.values() if isinstance(item, dict) else item)]
-    return depth
+def _parse_call(line: int, row: dict[str, Any], reading: Reading) -> list[Parsed]:
+    call, bare = Call.of(row), Request(line=line)
+    try:
+        bare, fields = _split(line, body_of(row), OPTIONS.union(REFUSED_IN_BODY))
+        echoes = not call.is_chat and is_same(fields.get("echo"), True)
+        if echoes:
+            del fields["echo"]
+        prompts = [fields.get("prompt")] if call.is_chat else prompts_of(fields.get("prompt"))
+        requests = [
+            _request(bare, fields | {"prompt": prompt}, reading, REFUSED_IN_BODY)
+            for prompt in prompts
+        ]
+        for index, request in enumerate(requests):
+            request.line = line + index * PROMPT_STRIDE
+        call = call.asking(requests, echoes)
+        return [Parsed(request, call) for request in requests]
+    except RowError as error:
+        return [Parsed(failed(bare, error), call)]
+
+
+def _split(line: int, row: dict[str, Any], known: frozenset[str]) -> tuple[Request, dict[str, Any]]:
+    """A request that holds what even a failed row keeps, and the fields that are left to read."""
+    meta = {name: value for name, value in row.items() if name not in known}
+    fields = {name: value for name, value in row.items() if name in known}
+    return Request(line=line, id=row.get("id"), meta=meta), fields
 
 
 def _prompt(row: dict[str, Any], reading: Reading, meta: dict[str, Any]) -> dict[str, Any]:
     if not has_prompt(row, reading):
-        fields = [name for name in row if row[name] is not None]
+        fields = [name for name, value in (row | meta).items() if value is not None]
         raise RowError("no_prompt", f"the row has {lacks_prompt(fields, reading)}")
     prompt = row.get(reading.prompt_field)
     others = [name for name in PROMPT_FIELDS if name != reading.prompt_field]
@@ -137,7 +109,7 @@ def _prompt_form(prompt: Any) -> str:
     return "messages" if isinstance(prompt[0], dict) else "prompt_token_ids"
 
 
-def _options(row: dict[str, Any], reading: Reading, unsupported: dict[str, Any]) -> dict[str, Any]:
+def _options(row: dict[str, Any], reading: Reading, refused: dict[str, Any]) -> dict[str, Any]:
     options = {}
     for name, value in row.items():
         if isinstance(value, str) and name not in TEXT_FIELDS:
@@ -145,9 +117,10 @@ def _options(row: dict[str, Any], reading: Reading, unsupported: dict[str, Any])
         # A table's empty cell is unset, like null.
         if value not in (None, "") and name not in (*PROMPT_FIELDS, reading.prompt_field):
             options[name] = value
-    for name in sorted(options.keys() & unsupported.keys()):
-        value, idle = options[name], unsupported[name]
-        if value != idle and str(value).lower() != str(idle).lower():
+    if is_same(options.get("continue_final_message"), True):
+        options.pop("add_generation_prompt", None)  # vLLM wants it false then, and here it is
+    for name in sorted(options.keys() & refused.keys()):
+        if not is_same(options[name], refused[name]):
             raise RowError("unsupported", f"{name} is not supported; remove it from the row")
     if lengths := [_whole(name, options[name]) for name in LENGTH_FIELDS if name in options]:
         if len(set(lengths)) > 1:
@@ -174,20 +147,18 @@ def _whole(name: str, value: Any) -> int:
         raise RowError("invalid_request", f"{name}: {error}") from None
 
 
-def _request(fields: dict[str, Any], reading: Reading) -> Request:
+def _request(
+    bare: Request, row: dict[str, Any], reading: Reading, refused: dict[str, Any]
+) -> Request:
+    fields = _prompt(row, reading, bare.meta) | _options(row, reading, refused)
     try:
         request = msgspec.convert(fields, Request, strict=False)
     except msgspec.ValidationError as error:
         raise RowError("invalid_request", explain(error)) from None
+    request.line, request.meta = bare.line, bare.meta
     if request.prompt and not request.messages and (reading.chat or reading.system is not None):
         request.prompt, request.messages = None, [{"role": "user", "content": request.prompt}]
     messages = request.messages
     if messages and reading.system and usual_role(messages[0].get("role")) != "system":
         messages.insert(0, {"role": "system", "content": reading.system})
     return request
-
-
-@lru_cache(maxsize=4096)
-def _warn_of_near_miss(name: str) -> None:
-    for known in difflib.get_close_matches(name.strip().lower(), OPTIONS, n=1, cutoff=0.87):
-        log.warning("the field %r is only copied to meta; did you mean %r?", name, known)

@@ -4,21 +4,29 @@ import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
-from itertools import compress, count, zip_longest
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from ..engine.stats import Stats, merge_stats
 from ..errors import SetupError, log
-from .destination import Destination, beside, digest_of
-from .progress import UNREADABLE, changed_settings
-from .source import Shard, filled_lines, open_rows
+from .batch_api import ID_PREFIX
+from .destination import Destination
+from .identity import Identity, changed_settings
+from .json_lines import UNREADABLE, escape_controls, shown
+from .names import PROGRESS, SHARD_SUFFIX, STATS, digest_of, read_stats, stats_paths
+from .row_lines import RowLines
+from .source import Shard
+from .writers import writer_for
 
-SUFFIX = r"\.shard-\d+-of-\d+(?=\.jsonl(\.gz)?$)"
 NAMED_LINES = 20
+TOLERATED = {
+    "date": "which changes the prompts if the chat template prints today's date",
+    "max_model_len": "which changes the rows that reach it",
+}
 
 
 class _Placed(Struct):
@@ -28,33 +36,56 @@ class _Placed(Struct):
     id: Any = None
 
 
+class Merged(NamedTuple):
+    stats: Stats
+    output: Path
+    shards: int
+    missing: str | None  # a sentence that names the rows that no shard has
+
+
+def merge_shards(
+    paths: list[Path], output: Path | None, allow_missing: bool, overwrite: bool
+) -> Merged:
+    """With no `output`, it is the shards' name without their numbers."""
+    merger = Merger(paths)
+    output = output or merger.usual_output()
+    missing, which = merger.find_missing()
+    if missing and not allow_missing:
+        raise SetupError(f"{which}; generate them, or pass --allow-missing")
+    stats = merger.write(output, overwrite, missing)
+    return Merged(stats, output, len(merger.paths), which if missing else None)
+
+
 class ShardFile:
     def __init__(self, path: Path) -> None:
-        self.path, stats_path = path, path.with_name(beside(path.name, ".stats.json"))
-        try:
-            self.stats = msgspec.json.decode(stats_path.read_bytes(), type=Stats)
-        except (FileNotFoundError, *UNREADABLE):
-            raise SetupError(f"{path} needs its stats beside it, as {stats_path.name}") from None
-        job = self.stats.job or {}
-        if not (job.get("shard") and self.stats.input_lines):
+        usual, own = stats_paths(path)
+        stats_path = own if own.exists() else usual
+        if (stats := read_stats(stats_path)) is None:
+            raise SetupError(f"{path} needs its stats beside it, as {stats_path.name}")
+        self.path, self.stats, identity = path, stats, stats.job or {}
+        if not (identity.get("shard") and stats.input_lines):
             raise SetupError(f"{path} was not generated with --shard")
-        self.shard, self.job = Shard.parse(job["shard"]), job | {"shard": None}
-        self.row_flags = zlib.decompress(self.stats.input_lines)
+        try:
+            self.shard = Shard.parse(str(identity["shard"]))
+            self.lines = RowLines.unpack(stats.input_lines)
+        except (SetupError, zlib.error):
+            raise SetupError(f"{stats_path} is damaged; generate that shard again") from None
+        self.identity = identity | {"shard": None}
         if digest_of(path) != self.stats.results_sha256:
             log.warning("%s has been changed since it was generated", path)
 
     def results(self) -> Generator[tuple[int, bytes], None, None]:
         """Each with its input line. One that cannot be read is left out, and so will be missed."""
-        with open_rows(self.path) as file:
+        with closing(writer_for(self.path).read(self.path)) as results:
             last = 0
-            for _, result in filled_lines(file, str(self.path), is_limited=False):
+            for result in results:
                 with suppress(*UNREADABLE, ValueError):
-                    placed = msgspec.json.decode(result, type=_Placed)
-                    line = placed.line or int(str(placed.id).removeprefix("batch_req_"))
+                    placed = msgspec.json.decode(result.decode(), type=_Placed)
+                    line = placed.line or int(str(placed.id).removeprefix(ID_PREFIX))
                     if line <= last:
                         raise SetupError(f"{self.path} has line {line:,} twice, or out of order")
                     last = line
-                    yield line, result + b"\n"
+                    yield line, escape_controls(result)
 
 
 class Merger:
@@ -62,7 +93,7 @@ class Merger:
         """Skips stats and progress files, which a pattern such as `out.shard-*` matches too."""
         self._files: dict[int, ShardFile] = {}
         for path in paths:
-            if path.name.endswith((".stats.json", ".partial")):
+            if path.name.endswith((STATS, PROGRESS)):
                 continue
             if path.is_file():
                 self._add(ShardFile(path))
@@ -72,9 +103,10 @@ class Merger:
             raise SetupError("none of these files is a finished shard")
         self._first = next(iter(self._files.values()))
         self.paths = [file.path for file in self._files.values()]
+        self._warn_of_differences()
 
     def usual_output(self) -> Path:
-        name, found = re.subn(SUFFIX, "", self._first.path.name)
+        name, found = re.subn(SHARD_SUFFIX, "", self._first.path.name)
         if not found:
             raise SetupError("name the merged file with -o")
         return self._first.path.with_name(name)
@@ -97,12 +129,12 @@ class Merger:
             if output.exists() and output.samefile(path):
                 raise SetupError(f"cannot write {output}: it is one of the shards")
         stats = merge_stats([file.stats for file in self._files.values()])
-        stats.rows = sum(self._first.row_flags) - missing
-        job = self._first.job | {"shard": "some" if missing else None}
+        stats.rows = len(self._first.lines) - missing
+        identity = self._first.identity | {"shard": "some" if missing else None}
         with Destination(output, None, overwrite) as destination:
             results = (result for _, _, result in self._in_order() if result)
-            if destination.claim(job) is None:
-                destination.replace(job, stats, results)
+            if destination.claim(_undated(identity)) is None:
+                destination.replace(identity, stats, results)
             elif not _holds(output, results):  # a shard was run again, or edited
                 raise SetupError(
                     f"{output} has other results than these shards; pass --overwrite to replace "
@@ -112,7 +144,7 @@ class Merger:
 
     def _add(self, file: ShardFile) -> None:
         for other in list(self._files.values())[:1]:
-            changes = list(changed_settings(other.job, file.job))
+            changes = list(changed_settings(other.identity, _undated(file.identity)))
             changes += ["number of shards"] * (other.shard.total != file.shard.total)
             if changes:
                 raise SetupError(f"{other.path} and {file.path} differ in: {', '.join(changes)}")
@@ -120,13 +152,21 @@ class Merger:
             raise SetupError(f"{twin.path} and {file.path} are both shard {file.shard}")
         self._files[file.shard.number] = file
 
+    def _warn_of_differences(self) -> None:
+        """These may change no row at all, so they do not stop a merge."""
+        for name, effect in TOLERATED.items():
+            values = [file.stats.settings.get(name) for file in self._files.values()]
+            if len(found := sorted({shown(value) for value in values if value})) > 1:
+                flag = f"--{name.replace('_', '-')}"
+                log.warning("the shards differ in %s (%s), %s", flag, ", ".join(found), effect)
+
     def _in_order(self) -> Iterator[tuple[int, Shard, bytes | None]]:
         """Every row of the input: its line, its shard, and its result if that is there."""
         total = self._first.shard.total
         with ExitStack() as files:
             readers = {n: files.enter_context(closing(f.results())) for n, f in self._files.items()}
             heads = {number: next(reader, None) for number, reader in readers.items()}
-            for row, line in enumerate(compress(count(1), self._first.row_flags)):
+            for row, line in enumerate(self._first.lines):
                 number, result = row % total, None
                 if (head := heads.get(number)) and head[0] == line:
                     result, heads[number] = head[1], next(readers[number], None)
@@ -137,6 +177,10 @@ class Merger:
                     raise SetupError(f"{path} has line {head[0]:,}, which is not of its shard")
 
 
+def _undated(identity: Identity) -> Identity:
+    return {name: value for name, value in identity.items() if name != "date"}
+
+
 def _holds(path: Path, results: Iterable[bytes]) -> bool:
-    with open_rows(path) as file:
-        return all(old == new for old, new in zip_longest(file, results))
+    with closing(writer_for(path).read(path)) as stored:
+        return all(old == new for old, new in zip_longest(map(escape_controls, stored), results))

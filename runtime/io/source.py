@@ -1,36 +1,23 @@
-"""A file of prompts. It is read twice: to know it as a whole, and then row by row."""
+"""A job's input. It is read twice: to know it as a whole, and then row by row."""
 
-import codecs
-import gzip
 import hashlib
-import json
 import re
-import sys
-import tempfile
 import zlib
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from ..errors import RowError, SetupError
-from ..requests.rows import Request, Result
+from ..errors import RowError, SetupError, log
+from ..requests.rows import Request, Result, failed
 from .batch_api import Call
-from .reading import (
-    MOST_LINE_BYTES,
-    Parsed,
-    Reading,
-    decode_object,
-    has_prompt,
-    is_call,
-    lacks_prompt,
-    parse_row,
-)
-
-ARRAY = "is a JSON array, but must have one object a line; convert it with `jq -c '.[]'`"
-PRETTY = "is pretty-printed JSON, but must have one object a line; convert it with `jq -c .`"
+from .forms import PLAIN, Parsed
+from .readers import RowReader, open_reader
+from .reading import Reading, has_prompt, is_call, lacks_prompt, parse_row
+from .row_lines import RowLines
+from .row_warnings import RowWarnings
+from .streams import OnRead, ReadingNotices, unwatched
 
 
 class Shard(NamedTuple):
@@ -51,137 +38,97 @@ class Shard(NamedTuple):
 
 
 class Source:
-    """A path of None is standard input. What cannot be read twice is kept in a temporary file."""
+    """The rows that a job takes from a reader. Making one is the first pass."""
 
     def __init__(
-        self, path: Path | None, reading: Reading, limit: int | None, shard: Shard | None = None
+        self, reader: RowReader, reading: Reading, limit: int | None, shard: Shard | None = None
     ) -> None:
         self.reading, self.limit, self.shard = reading, limit, shard
-        self.row_flags = bytearray()  # for a shard: 1 for each line that has a row, of any shard
-        self.name = str(path or "standard input")
-        self._path = path
-        self._checksums = array("I")  # of each row, to notice an edit between the two readings
-        self._is_batch = False
-
-    def __enter__(self) -> Self:
-        with ExitStack() as files:
-            self._file = self._open(files)
-            digest = hashlib.sha256()
-            for number, line in self._lines():
-                digest.update(b"%d %b\n" % (number, line))
-                self._checksums.append(zlib.crc32(line))
-                if self.shard:
-                    self.row_flags += bytes(number - 1 - len(self.row_flags)) + b"\1"
-            self.digest = digest.hexdigest()
-            if self._checksums:
-                self._check_form()
-            self._files = files.pop_all()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._files.close()
+        self.lines = RowLines()  # of all shards
+        self.warnings = RowWarnings()
+        self._reader, self.name = reader, reader.name
+        self._checksums = array("I")  # of each row, to notice an edit between the two passes
+        digest, first_look = hashlib.sha256(), _FirstLook(reader, reading)
+        for line, row in islice(reader.rows(ReadingNotices(reader.name)), limit):
+            digest.update(b"%d %b\n" % (line, row))
+            self._checksums.append(zlib.crc32(row))
+            self.lines.add(line)
+            if not first_look.has_prompt:
+                first_look.take(line, row)
+        if self.lines:
+            first_look.check()
+        elif limit != 0:
+            log.warning("%s has no rows", reader.name)
+        self.digest, self._is_batch = digest.hexdigest(), first_look.is_batch
+        first, step = shard or (0, 1)
+        self._own_rows = range(first, len(self.lines), step)
 
     def __len__(self) -> int:
         return len(self._own_rows)
 
     @property
     def is_cut_short(self) -> bool:
-        return self.limit == len(self._checksums)
+        return self.limit == len(self.lines)
 
-    @property
-    def _own_rows(self) -> range:
-        first, step = self.shard or (0, 1)
-        return range(first, len(self._checksums), step)
+    def place_of(self, line: int) -> int | None:
+        """Among this job's rows, from 0. None if the line has no row, or another shard's."""
+        row = self.lines.row_at(line)
+        return None if row is None or row not in self._own_rows else self._own_rows.index(row)
 
-    def rows(self, skips: Callable[[int], bool] = lambda line: False) -> Iterator[Parsed]:
-        lines, own = self._lines(), self._own_rows
+    def rows(
+        self, skips: Callable[[int], bool] = lambda place: False, on_read: OnRead = unwatched
+    ) -> Iterator[Parsed]:
+        """A row with several prompts comes once for each. `skips` is given a row's place."""
+        rows, own = self._reader.rows(on_read), self._own_rows
         for index, checksum in enumerate(self._checksums):
-            number, line = next(lines, (0, b""))
-            if zlib.crc32(line) != checksum or not number:
+            line, row = next(rows, (0, b""))
+            if zlib.crc32(row) != checksum or self.lines.row_at(line) != index:
                 raise SetupError(f"{self.name} was changed while the job ran; restore it to go on")
-            if index in own and not skips(number):
-                row, call = parse_row(number, line, self.reading)
-                # Among Batch lines, one that cannot be read gets a Batch answer too.
-                is_stray = self._is_batch and call is None and isinstance(row, Result)
-                yield Parsed(row, Call() if is_stray else call)
+            if index in own and not skips(own.index(index)):
+                for parsed in self._parse(line, row):
+                    self.warnings.check(parsed)
+                    yield parsed
 
-    def _open(self, files: ExitStack) -> Any:
-        path = self._path
-        if path and path.is_dir():
-            raise SetupError(f"{path} is a folder; give a JSONL file")
-        if path and not path.exists():
-            raise SetupError(f"{path} does not exist")
-        file: Any = files.enter_context(open_rows(path)) if path else sys.stdin.buffer
-        if path and path.is_file():
-            return file
-        spool, last = files.enter_context(tempfile.TemporaryFile()), 1  # noqa: SIM115
-        for number, line in islice(filled_lines(file, self.name), self.limit):
-            spool.write(b"\n" * (number - last) + line)
-            last = number
-        return spool
-
-    def _lines(self) -> Iterator[tuple[int, bytes]]:
-        self._file.seek(0)
-        return islice(filled_lines(self._file, self.name), self.limit)
-
-    def _check_form(self) -> None:
-        """One message for a file that is wrong as a whole, in place of an error for each row."""
-        _, first = next(self._lines())
-        if not (encoding := json.detect_encoding(first)).startswith("utf-8"):
-            raise SetupError(f"{self.name} is in {encoding.upper()[:6]}; save it as UTF-8")
-        # Some lines of these may look like rows.
-        if re.match(rb"\[\s*(\{|$)", first) and not first.endswith(b"]"):
-            raise SetupError(f"{self.name} {ARRAY}")
-        if first == b"{":
-            raise SetupError(f"{self.name} {PRETTY}")
-
-        fields, first_error = None, None
-        for number, line in self._lines():
-            try:
-                row = decode_object(number, line)
-            except RowError as error:
-                first_error = first_error or error
-                continue
-            self._is_batch = is_call(row, self.reading)
-            if self._is_batch or has_prompt(row, self.reading):
-                return
-            fields = fields or [name for name in row if row[name] is not None]
-        if fields is not None:
-            found = lacks_prompt(fields, self.reading)
-            raise SetupError(f"no row of {self.name} has a prompt: the first has {found}")
-        if first.startswith(b"["):
-            raise SetupError(f"{self.name} {ARRAY}")
-        raise SetupError(
-            f"{self.name} has no row: {first_error}. It must have one object a line (`jq -c .` "
-            "converts pretty-printed JSON), and be named .gz if it is compressed"
-        )
+    def _parse(self, line: int, row: bytes) -> list[Parsed]:
+        try:
+            fields = self._reader.fields(line, row)
+        except RowError as error:
+            parts = [Parsed(failed(Request(line=line), error), PLAIN)]
+        else:
+            parts = parse_row(line, fields, self.reading, self._reader.has_options)
+        if self._is_batch and parts[0].form is PLAIN and isinstance(parts[0].row, Result):
+            return [Parsed(parts[0].row, Call())]  # among Batch lines it gets a Batch answer too
+        return parts
 
 
-def open_rows(path: Path) -> IO[bytes] | gzip.GzipFile:
-    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+class _FirstLook:
+    """One message for input that is wrong as a whole, in place of an error for each row."""
 
+    def __init__(self, reader: RowReader, reading: Reading) -> None:
+        self._reader, self._reading = reader, reading
+        self.has_prompt = self.is_batch = False
+        self._names: list[str] | None = None  # of the first row that has fields
+        self._why_no_rows = ""
 
-def filled_lines(
-    file: IO[bytes] | gzip.GzipFile, name: str, is_limited: bool = True
-) -> Iterator[tuple[int, bytes]]:
-    """Lines that are not blank, with their 1-based numbers. Only a line feed ends one.
+    def take(self, line: int, row: bytes) -> None:
+        try:
+            fields = self._reader.fields(line, row)
+        except RowError as error:
+            self._why_no_rows = self._why_no_rows or self._reader.why_no_rows(row, error)
+            return
+        self.is_batch = self._reader.has_options and is_call(fields, self._reading)
+        self.has_prompt = self.is_batch or has_prompt(fields, self._reading)
+        self._names = self._names or [name for name in fields if fields[name] is not None]
 
-    Of a line past the limit, only enough is kept to show that.
-    """
-    try:
-        for number in count(1):
-            if not (line := file.readline(MOST_LINE_BYTES + 1 if is_limited else -1)):
-                return
-            if is_limited and len(line) > MOST_LINE_BYTES and not line.endswith(b"\n"):
-                while (rest := file.readline(1 << 20)) and not rest.endswith(b"\n"):
-                    pass
-                yield number, line
-            elif line := line.removeprefix(codecs.BOM_UTF8).strip():
-                yield number, line
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise SetupError(f"{name} is not a whole gzip file: {error}") from None
+    def check(self) -> None:
+        if self.has_prompt:
+            return
+        if self._names is None:
+            raise SetupError(f"{self._reader.name} {self._why_no_rows}")
+        found = lacks_prompt(self._names, self._reading)
+        raise SetupError(f"no row of {self._reader.name} has a prompt: the first has {found}")
 
 
 def read_all(path: Path | None, reading: Reading, limit: int | None) -> list[Request | Result]:
-    with Source(path, reading, limit) as source:
-        return [row for row, _ in source.rows()]
+    with open_reader(path) as reader:
+        return [row for row, _ in Source(reader, reading, limit).rows()]

@@ -1,25 +1,16 @@
-"""Result lines, and files that appear whole or not at all."""
+"""Files that appear whole or not at all, and failures that name their file."""
 
 import os
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, BinaryIO
 
 import msgspec
 
 from ..errors import SetupError
-from ..requests.rows import Result
-
-FAILURE_FIELDS = ("id", "line", "error")
-
-
-def plain_answer(result: Result) -> dict[str, Any]:
-    fields = msgspec.structs.asdict(result)
-    if result.error:
-        meta = {"meta": result.meta} if result.meta else {}
-        return {name: fields[name] for name in FAILURE_FIELDS} | meta
-    return {name: value for name, value in fields.items() if value is not None}
+from .json_lines import encode
 
 
 def check_writable(path: Path, source: Path | None) -> None:
@@ -32,24 +23,45 @@ def check_writable(path: Path, source: Path | None) -> None:
 
 
 @contextmanager
+def writing_to(name: Path | str | None) -> Iterator[None]:
+    """The system's error for a failed write names no file. None is a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        name = name or f"a temporary file in {tempfile.gettempdir()} (TMPDIR moves it)"
+        raise SetupError(f"cannot write {name}: {error.strerror or error}") from None
+
+
+def close_quietly(file: IO[bytes]) -> None:
+    """For a file that is flushed after each write: closing tries a reported failure once more."""
+    with suppress(OSError):
+        file.close()
+
+
+def draft_of(path: Path) -> Path:
+    """A fixed name, so that what a killed run leaves is taken over by the next."""
+    return path.with_name(f".{path.name}.unfinished")
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends well."""
-    # A fixed name, so that what a killed run leaves is taken over by the next.
-    draft = path.with_name(f".{path.name}.unfinished")
+    draft = draft_of(path)
     try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        sync_folder(path)
+        with writing_to(path):
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+            sync_folder(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def write_json(path: Path, document: msgspec.Struct) -> None:
     with replacing(path) as file:
-        file.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+        file.write(msgspec.json.format(encode(document)) + b"\n")
 
 
 def sync_folder(path: Path) -> None:

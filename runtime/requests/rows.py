@@ -102,3 +102,8 @@ def output_tokens(result: Result) -> int:
 
 def is_truncated(result: Result) -> bool:
     return any(sample.finish_reason == "length" for sample in result.samples or [result])
+
+
+def is_cut_off(result: Result) -> bool:
+    """A row that asked for no tokens ends with `length` too, but lacks nothing."""
+    return is_truncated(result) and output_tokens(result) > 0

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sparsegen.runtime.io import reading, source
+from sparsegen.runtime.io import json_lines
 from support.command import read_rows, write_rows
 
 ROWS = [
@@ -78,8 +78,7 @@ def test_an_empty_file_has_an_empty_result(run, tmp_path):
 
 
 def test_a_row_past_a_limit_fails_alone(run, tmp_path, monkeypatch):
-    for module in (reading, source):
-        monkeypatch.setattr(module, "MOST_LINE_BYTES", 2 << 20)
+    monkeypatch.setattr(json_lines, "MOST_LINE_BYTES", 2 << 20)
     rows = {
         "[1]": "not a JSON object",
         json.dumps({"prompt": "x" * (4 << 20)}): "over 2 MiB",

@@ -7,7 +7,7 @@ import pytest
 from sparsegen.runtime.bench import suite
 from sparsegen.runtime.bench.report import Ceilings
 from sparsegen.runtime.compare import comparison
-from sparsegen.runtime.io.progress import changed_settings
+from sparsegen.runtime.io.identity import changed_settings
 from support.command import gen, write_rows
 from support.engines import prompts
 

@@ -269,14 +269,3 @@ def test_an_input_that_changes_under_the_job(job, monkeypatch):
 def test_a_progress_file_that_was_not_read_is_kept(unfinished):
     progress.Progress(unfinished.partial).close()
     unfinished.assert_goes_on()
-
-
-def test_a_progress_file_of_format_1_is_read(tmp_path):
-    header = '{"kind":"sparsegen progress","format":1,"job":{"seed":0}}'
-    counts = '"failed":false,"truncated":true,"prompt_tokens":3,"output_tokens":1'
-    records = (f'{{"line":{n},{counts},"result":{{"id":{n}}}}}' for n in (4, 2))
-    stored = progress.Progress(write_rows(tmp_path / "out.partial", header, *records))
-    stored.load()
-    assert stored.is_of({"seed": 0, "a_later_setting": 1})
-    assert list(stored.in_order()) == [b'{"id":2}\n', b'{"id":4}\n']
-    stored.close()

@@ -6,22 +6,28 @@ import pytest
 from sparsegen.models.checkpoint import Checkpoint
 from sparsegen.models.tokenizer import Tokenizer
 from sparsegen.runtime import Request
-from sparsegen.runtime.io.reading import Reading, parse_row
-from sparsegen.runtime.io.source import filled_lines
+from sparsegen.runtime.io.readers import JsonlReader
+from sparsegen.runtime.io.reading import Reading
+from sparsegen.runtime.io.source import Source
 from support.checkpoints import GPT2
 
 USER = {"role": "user", "content": "hi"}
 
 
+def read(text, **reading):
+    source = Source(JsonlReader(io.BytesIO(text.encode()), "in"), Reading(**reading), None)
+    return [row for row, _ in source.rows()]
+
+
 def parse(row, **reading):
-    return parse_row(1, json.dumps(row).encode(), Reading(**reading)).row
+    """Beside a good row, since a file with none is refused as a whole."""
+    line = row if isinstance(row, str) else json.dumps(row)
+    return read(line + '\n{"prompt":"a","q":"a"}', **reading)[0]
 
 
 def test_only_a_line_feed_ends_a_row():
     text = '\ufeff{"prompt":"a\u2028b\u0085c"}\r\n\r\n  \n{"prompt":"d"}'
-    first, second = (
-        parse_row(*line, Reading()).row for line in filled_lines(io.BytesIO(text.encode()), "")
-    )
+    first, second = read(text)
     assert Tokenizer(Checkpoint(GPT2)).encode(first.prompt) == [64, 447, 101, 65, 126, 227, 66]
     assert (first.line, second.line, second.prompt) == (1, 4, "d")
 

@@ -12,7 +12,7 @@ from sparsegen.cli.app import app
 # Forked from a server that has imported torch, each process starts at once.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["sparsegen.runtime.parallel.replicas.pool", "sparsegen.runtime.io.job"]
+    ["sparsegen.runtime.parallel.replicas.pool", "sparsegen.runtime.io.running"]
 )
 
 

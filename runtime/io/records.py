@@ -1,0 +1,114 @@
+"""The lines of a progress file: a header that names the job, and a record for each finished row.
+
+Each is a JSON object that ends in a checksum of what comes before. A record's checksum starts from
+that of the job's identity, so the record is whole for that job alone.
+"""
+
+import re
+import zlib
+from typing import Any, NamedTuple, Self
+
+import msgspec
+from msgspec import Struct
+
+from ..config.settings import Sampling
+from ..requests.rows import Request, Result
+from .identity import Identity
+from .json_lines import UNREADABLE, encode
+
+FORMAT = 2
+MAGIC = b'{"kind":"sparsegen progress",'
+SEAL = b',"crc32":"%08x"}\n'
+SEAL_BYTES = len(SEAL % 0)
+ANY_SEAL = re.compile(rb',"crc32":"[0-9a-f]{8}"}\n')
+
+
+class Header(Struct, tag_field="kind", tag="sparsegen progress"):
+    format: int
+    job: dict[str, Any] = {}
+
+
+class MaxLens(NamedTuple):
+    """The values of --max-model-len under which a row comes out the same."""
+
+    least: int
+    most: int | None
+
+    @classmethod
+    def of(cls, sampling: Sampling, prompt: int, longest: int, ran_out: bool, max_len: int) -> Self:
+        """longest: its longest sample's tokens; ran_out: whether that ended with `length`"""
+        if sampling.truncate_prompt_tokens < 0:  # the prompt got what max_tokens left over
+            least = prompt + max(sampling.max_tokens, 1)
+            return cls(least, least if least == max_len else None)
+        least = prompt + max(longest, 1)
+        return cls(least, least if ran_out and longest < sampling.max_tokens else None)
+
+    @classmethod
+    def of_results(cls, sampling: Sampling, results: list[Result], max_len: int) -> Self:
+        """Of all the prompts of a row."""
+        parts = [
+            cls.of(sampling, result.prompt_tokens, len(sample.token_ids), ran_out, max_len)
+            for result in results
+            for sample in result.samples or [result]
+            for ran_out in [sample.finish_reason == "length"]
+        ]
+        mosts = [part.most for part in parts if part.most]
+        return cls(max(part.least for part in parts), min(mosts, default=None))
+
+    def allow(self, max_len: int) -> bool:
+        return self.least <= max_len <= (self.most or max_len)
+
+
+class Record(Struct, kw_only=True):
+    line: int
+    failed: bool
+    truncated: bool
+    prompt_tokens: int
+    output_tokens: int
+    max_model_len: MaxLens = MaxLens(0, None)  # format 1 has none
+    result: msgspec.Raw  # as it will stand in the result file
+
+
+RECORDS = msgspec.json.Decoder(Record)
+
+
+def lengths_for(request: Request, sampling: Sampling) -> Sampling:
+    """The job's sampling, with those of the row's own settings that `MaxLens` depends on."""
+    own = {name: getattr(request, name) for name in ("max_tokens", "truncate_prompt_tokens")}
+    given = {name: value for name, value in own.items() if value is not None}
+    return msgspec.structs.replace(sampling, **given) if given else sampling
+
+
+def seed_of(identity: Identity) -> int:
+    return zlib.crc32(msgspec.json.encode(identity, order="sorted"))
+
+
+def seal(entry: Header | Record, seed: int = 0) -> bytes:
+    body = encode(entry).removesuffix(b"}")
+    return body + SEAL % zlib.crc32(body, seed)
+
+
+def has_seal(line: bytes) -> bool:
+    """Whether it ends like a line of this format, whole or not."""
+    return ANY_SEAL.fullmatch(line[-SEAL_BYTES:]) is not None
+
+
+def is_whole(line: bytes, seed: int = 0) -> bool:
+    return line.endswith(SEAL % zlib.crc32(memoryview(line)[:-SEAL_BYTES], seed))
+
+
+def read_header(line: bytes) -> Header | None:
+    """None if it is damaged, or is no header."""
+    try:
+        header = msgspec.json.decode(line, type=Header)
+    except UNREADABLE:
+        return None
+    return header if is_whole(line) or (header.format == 1 and not has_seal(line)) else None
+
+
+def read_record(line: bytes, seed: int | None) -> Record | None:
+    """None if it is damaged. Format 1 has no checksums, and so no seed."""
+    try:
+        return RECORDS.decode(line) if seed is None or is_whole(line, seed) else None
+    except UNREADABLE:
+        return None
