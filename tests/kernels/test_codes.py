@@ -5,7 +5,7 @@ from sparsegen.kernels.layout import KeyCodes
 from support.attention import make_case
 from support.codes import decoded, quantized
 from support.fp8 import layered, with_fp8_cache
-from support.targets import GPU, on_both_backends
+from support.targets import GPU, INTERPRETER, on_both_backends
 
 
 def encoded(target, case, bits, stretch, block):
@@ -86,9 +86,18 @@ def test_scores_are_the_attention_that_the_copy_predicts(
     target, heads, kv_heads, dim, dtype, bits, stretch, block, sink, local
 ):
     lengths = [3, 9 * block, 9 * block + 1, (1500 if target == GPU else 14) * block + 3]
+    if target == INTERPRETER and dim > 128:  # slow, and the narrower heads try every length
+        lengths = [9 * block + 1]
     dtype = target.half if dtype == "half" else dtype
     case = make_case(
-        target, lengths, [1] * 4, heads, kv_heads, dim, dtype=dtype, page_size=max(64, stretch)
+        target,
+        lengths,
+        [1] * len(lengths),
+        heads,
+        kv_heads,
+        dim,
+        dtype=dtype,
+        page_size=max(64, stretch),
     )
     check_scores(target, case, bits, stretch, block, sink, local)
 

@@ -23,7 +23,7 @@ def compiled_to_fit(capability):
     return {name for name, *_ in binaries}
 
 
-@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize("capability", [90, pytest.param(86, marks=pytest.mark.other_cards)])
 def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     source = "".join(path.read_text() for path in Path(triton_ops.__file__).parent.rglob("*.py"))
     launched = set(re.findall(r" launch\(\s*(_\w+),", source))
@@ -31,6 +31,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     assert compiled_to_fit(capability) == launched - left_to_cublas
 
 
+@pytest.mark.other_cards
 @pytest.mark.parametrize("capability", [80, 89])
 def test_so_do_those_that_differ_on_other_cards(capability):
     assert compiled_to_fit(capability) >= {"_attend_runs", "_attend_tile"}
