@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,12 +60,16 @@ class Checkpoint:
             raise CheckpointError(f"{filename} does not hold a JSON object")
         return content
 
+    def tokenizer_settings(self) -> dict[str, Any]:
+        return self.read_json("special_tokens_map.json") | self.read_json("tokenizer_config.json")
+
     def weight_files(self) -> list[Path]:
         if single := self.find("model.safetensors"):
             return [single]
         if shards := self.read_json("model.safetensors.index.json").get("weight_map"):
-            with ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
-                return list(threads.map(self.require, sorted(set(shards.values()))))
+            # Unlike an executor, this pool lets an error or Ctrl-C end the job in mid-download.
+            with ThreadPool(DOWNLOAD_THREADS) as threads:
+                return list(threads.imap(self.require, sorted(set(shards.values()))))
         raise CheckpointError(
             "it has neither model.safetensors nor an index of shards; pickled weights are never "
             "loaded, so save it again as safetensors"

@@ -16,6 +16,7 @@ from ...models.model import Model
 from ..engine.core import Engine
 from ..errors import SetupError
 from ..parallel.ranks.group import together
+from ..requests.failures import non_finite_logits
 from .forcing import Script, forced_states
 from .report import Positions
 
@@ -63,7 +64,7 @@ class DenseStates:
             dense = self._read(places, like=states)
             kl[places], agrees[places] = _divergence(engine.model, dense, states)
         if not np.isfinite(kl).all():
-            raise SetupError("the model's logits were not finite; try --dtype bfloat16 or float32")
+            raise SetupError(non_finite_logits(engine.model.dtype))
         return self._by_row(kl, agrees)
 
     def _read(self, places: list[int], like: Tensor) -> Tensor:

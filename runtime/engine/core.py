@@ -14,7 +14,7 @@ from ..errors import SetupError
 from ..modes.evict.scheduler import BudgetScheduler
 from ..modes.table import budget_of, settle_mode
 from ..parallel.ranks.group import RankGroup, together
-from ..requests.intake import Intake
+from ..requests.intake import Intake, NoRow
 from ..requests.rows import Request, Result
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.tally import Tally
@@ -103,7 +103,7 @@ class Engine:
             peak_memory_bytes=peak_memory(self.model.decoder.device),
         )
 
-    def start_job(self, requests: Iterable[Request | None]) -> EngineLoop:
+    def start_job(self, requests: Iterable[Request | NoRow]) -> EngineLoop:
         """Internal: `generate` without its guards, for benchmarks and replicas."""
         scheduler = self.new_scheduler()
         return EngineLoop(requests, self.intake, scheduler, self.runner, self._stats)

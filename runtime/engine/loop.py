@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from ..errors import RowError
 from ..requests.continuation import Continuation
 from ..requests.generation import Generation
-from ..requests.intake import Intake
+from ..requests.intake import Intake, NoRow
 from ..requests.rows import Request, Result, failed
 from ..scheduler.scheduler import LOOK_AHEAD, Scheduler, Step
 from ..scheduler.sequence import Sequence
@@ -19,13 +19,13 @@ LOOK_AHEAD_TOKENS = 1 << 22
 class EngineLoop:
     def __init__(
         self,
-        requests: Iterable[Request | None],
+        requests: Iterable[Request | NoRow],
         intake: Intake,
         scheduler: Scheduler,
         runner: Runner,
         stats: Stats,
     ) -> None:
-        """A request of None says that there is none for now. `run` may be called again for more."""
+        """After NO_ROW_YET among the requests, `run` may be called again for more."""
         self.scheduler = scheduler
         self.rows_taken = 0
         self._rows = intake.stream(requests, scheduler.pool.tokens)

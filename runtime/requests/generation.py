@@ -11,9 +11,11 @@ from ..errors import RowError
 from ..scheduler.plan import Draw, LogitRules
 from ..scheduler.sequence import Sequence
 from .continuation import Continuation
+from .failures import row_error
 from .logprobs import Logprobs
 from .prompts import check_token_ids
-from .rows import Request, Result, result_of
+from .rows import Request, Result, failed, result_of
+from .stops import special_stop_tokens
 
 if TYPE_CHECKING:
     from .grammar import Guide
@@ -49,6 +51,7 @@ class Generation:
         if len(prompt) > cache_tokens:
             raise self._cache_too_small(len(prompt))
         stop_tokens = frozenset(sampling.stop_token_ids)
+        stop_tokens |= special_stop_tokens(sampling.stop_strings, outline.tokenizer)
         if not sampling.ignore_eos:
             stop_tokens |= outline.end_tokens
         logit_rules = _logit_rules(
@@ -75,7 +78,7 @@ class Generation:
                 ),
                 sampling,
                 stop_tokens,
-                outline.tokenizer,
+                outline,
                 guides[index] if guides else None,
             )
             for index in range(sampling.n)
@@ -95,6 +98,12 @@ class Generation:
         return None if self.unfinished else self.result()
 
     def result(self) -> Result:
+        try:
+            return self._result()
+        except BaseException as error:
+            return failed(self.request, row_error(error))
+
+    def _result(self) -> Result:
         samples = [continuation.sample() for continuation in self.continuations]
         result = result_of(self.request, prompt_tokens=len(self.prompt), **asdict(samples[0]))
         if len(samples) > 1:
@@ -115,8 +124,9 @@ class Generation:
 
 def _draw(sampling: Sampling, origin: object, sample: int) -> Draw:
     digest = blake2b(repr(origin).encode(), digest_size=8, salt=sample.to_bytes(16)).digest()
-    cuts = sampling.top_p, sampling.min_p, max(sampling.top_k, 0)
-    return Draw(sampling.temperature, *cuts, seed=int.from_bytes(digest))
+    cuts = sampling.top_p or 1.0, sampling.min_p, max(sampling.top_k, 0)
+    temperature = sampling.temperature if sampling.top_p else 0.0  # an empty nucleus is greedy
+    return Draw(temperature, *cuts, seed=int.from_bytes(digest))
 
 
 def _logit_rules(

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from ..errors import RowError, SetupError
 from ..modes.evict.offloading import host_tokens
 from ..modes.table import budget_of
 from ..worker.cache import entry_tensors, token_bytes
+from .failures import row_error
 from .generation import Generation
 from .prompts import Prompts, check_token_ids
 from .rows import Request, Result, failed
@@ -26,6 +28,13 @@ if TYPE_CHECKING:
 
 # A chunk is enough to tokenise on several cores, and its Python work fits within a step.
 CHUNK_ROWS, CHUNK_SIZE = 32, 1 << 20
+
+
+class NoRow(Enum):
+    YET = "yet"
+
+
+NO_ROW_YET = NoRow.YET  # in a stream of requests: there is none for now, but more may come
 
 
 class Intake:
@@ -43,8 +52,8 @@ class Intake:
         try:  # what is wrong for the whole job gets one message, and not one for each row
             check_token_ids(list(self.sampling.logit_bias), outline.vocabulary)
             self._guides(self.sampling)
-        except RowError as error:
-            raise SetupError(f"the job's sampling: {error}") from None
+        except BaseException as error:
+            raise SetupError(f"the job's sampling: {row_error(error)}") from None
 
     @cached_property
     def grammars(self) -> "Grammars":
@@ -59,12 +68,12 @@ class Intake:
         return Grammars(self._outline.tokenizer, self._outline.end_tokens)
 
     def stream(
-        self, requests: Iterable[Request | None], cache_tokens: int
+        self, requests: Iterable[Request | NoRow], cache_tokens: int
     ) -> Iterator[Generation | Result | None]:
         """In order, with a Result for a request that cannot be served.
 
         The thread only works ahead, so what runs together never depends on its timing. `requests`
-        is read on the caller's thread. A None is passed on, after the rows that are ready.
+        is read on the caller's thread. NO_ROW_YET becomes None, after the rows that are ready.
         """
         with ThreadPoolExecutor(1) as thread:
             chunks = deque()
@@ -80,24 +89,31 @@ class Intake:
             while chunks:
                 yield from chunks.popleft().result()
 
-    def start(self, requests: list[Request], cache_tokens: int) -> list[Generation | Result]:
+    def start(
+        self, requests: list[Request | Result], cache_tokens: int
+    ) -> list[Generation | Result]:
         rows: dict[int, Generation | Result] = {}
         checked, prompts = [], []
         for index, request in enumerate(requests):
+            if isinstance(request, Result):
+                rows[index] = request
+                continue
             try:
                 request, sampling = self._checked(request)
                 prompts.append(self._prompts.render(request, sampling))
                 checked.append((index, request, sampling))
-            except RowError as error:
-                rows[index] = failed(request, error)
+            except BaseException as error:
+                rows[index] = failed(request, row_error(error))
         encoded = self._prompts.encode(prompts)
         for (index, request, sampling), tokens in zip(checked, encoded, strict=True):
             try:
+                if isinstance(tokens, RowError):
+                    raise tokens
                 prompt, guides = self._prompts.fit(tokens, sampling), self._guides(sampling)
                 limits = self.max_len, cache_tokens, self._longest_prompt
                 rows[index] = Generation(request, sampling, prompt, guides, self._outline, *limits)
-            except RowError as error:
-                rows[index] = failed(request, error)
+            except BaseException as error:
+                rows[index] = failed(request, row_error(error))
         return [rows[index] for index in range(len(requests))]
 
     def _checked(self, request: Request) -> tuple[Request, Sampling]:
@@ -128,16 +144,22 @@ def _longest_prompt(outline: Outline, options: Options, max_len: int) -> int | N
     return host_tokens(own_bytes * options.placement.tensor_parallel_size)
 
 
-def _chunks(requests: Iterable[Request | None], usual_n: int) -> Iterator[list[Request] | None]:
+def _chunks(
+    requests: Iterable[Request | NoRow], usual_n: int
+) -> Iterator[list[Request | Result] | None]:
     chunk, size = [], 0
     for place, request in enumerate(requests, 1):
-        if request is None:
+        if request is NO_ROW_YET:
             yield from [chunk, None] if chunk else [None]
             chunk, size = [], 0
             continue
-        chunk.append(request if request.line else replace(request, line=place))
-        # Each sample gets a copy of the prompt.
-        size += _rough_size(request) * (request.n if isinstance(request.n, int) else usual_n)
+        if isinstance(request, Request):
+            chunk.append(request if request.line else replace(request, line=place))
+            # Each sample gets a copy of the prompt.
+            size += _rough_size(request) * (request.n if isinstance(request.n, int) else usual_n)
+        else:
+            error = RowError("invalid_request", f"expected a Request, got {type(request).__name__}")
+            chunk.append(failed(Request(line=place), error))
         if len(chunk) == CHUNK_ROWS or size > CHUNK_SIZE:
             yield chunk
             chunk, size = [], 0
@@ -149,4 +171,7 @@ def _rough_size(request: Request) -> int:
     """In characters or tokens, of a request that has not been checked."""
     if isinstance(request.prompt_token_ids, list):
         return len(request.prompt_token_ids)
-    return len(str(request.prompt or request.messages))
+    try:
+        return len(str(request.prompt or request.messages))
+    except Exception:  # checking it will say what is wrong
+        return 0

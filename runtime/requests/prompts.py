@@ -7,6 +7,7 @@ from ...models.errors import TemplateError
 from ...models.model import Outline
 from ..config.settings import Sampling
 from ..errors import RowError, log
+from .failures import row_error
 from .rows import ROLES, Request, usual_role
 
 # A text is long if it has this many characters, and this many for each token that the model holds.
@@ -23,7 +24,7 @@ class Prompts:
 
     def __init__(self, outline: Outline, max_len: int) -> None:
         self._tokenizer, self._vocabulary = outline.tokenizer, outline.config.vocabulary
-        self._max_len = max_len
+        self._max_len, self._context = max_len, outline.config.context
 
     def render(self, request: Request, sampling: Sampling) -> Text | list[int]:
         forms = (request.prompt, request.messages, request.prompt_token_ids)
@@ -41,14 +42,14 @@ class Prompts:
         if self._tokenizer is None:
             raise RowError("invalid_request", "a shape has no tokenizer; give prompt_token_ids")
         messages = [_plain_message(*entry) for entry in enumerate(request.messages or [], 1)]
-        options = sampling.chat_template_kwargs, sampling.continue_final_message
+        options = sampling.chat_template_kwargs, sampling.continue_final_message, sampling.date
         try:
             text = request.prompt or self._tokenizer.template.render(messages, *options)
-            text.encode()
         except TemplateError as error:
             raise RowError("chat_template", str(error)) from None
-        except UnicodeEncodeError:
-            raise RowError("invalid_request", "the prompt is not valid Unicode text") from None
+        # A lone surrogate raises here. The tokenizer would not say what is wrong with it.
+        for part in (text, *sampling.stop_strings):
+            part.encode()
         # A runaway text would take minutes to tokenise; its start is enough to refuse it.
         start = max(LONG_TEXT, LONG_TEXT_PER_TOKEN * self._max_len)
         if len(text) > start and not sampling.truncate_prompt_tokens:
@@ -57,7 +58,16 @@ class Prompts:
                 raise self._too_long(f"over {len(tokens):,}")
         return Text(text, is_plain=not messages)
 
-    def encode(self, prompts: list[Text | list[int]]) -> list[list[int]]:
+    def encode(self, prompts: list[Text | list[int]]) -> list[list[int] | RowError]:
+        try:
+            return [*self._encode_together(prompts)]
+        except BaseException as error:
+            failure = row_error(error)
+        if len(prompts) == 1:
+            return [failure]
+        return [self.encode([prompt])[0] for prompt in prompts]  # to find whose fault it was
+
+    def _encode_together(self, prompts: list[Text | list[int]]) -> list[list[int]]:
         def tokens_of(is_plain: bool) -> list[list[int]]:
             texts = [p.text for p in prompts if isinstance(p, Text) and p.is_plain == is_plain]
             return self._tokenizer.encode_all(texts, is_plain) if self._tokenizer and texts else []
@@ -79,10 +89,13 @@ class Prompts:
         return tokens
 
     def _too_long(self, tokens: str) -> RowError:
+        limit = f"the model holds {self._context:,};"
+        if self._max_len < self._context:
+            limit = f"--max-model-len is {self._max_len:,}; raise it, up to {self._context:,}, or"
         return RowError(
             "prompt_too_long",
-            f"{tokens} tokens, but the model holds {self._max_len:,}; shorten the prompt so that "
-            "it leaves room for an answer, or set truncate_prompt_tokens",
+            f"{tokens} tokens, but {limit} shorten the prompt so that it leaves room for an "
+            "answer, or set truncate_prompt_tokens",
         )
 
 
@@ -98,7 +111,10 @@ def _plain_message(number: int, message: dict[str, Any]) -> dict[str, Any]:
     role, content = usual_role(message.get("role")), message.get("content")
     if isinstance(content, list) and content:
         content = "\n".join(_text_of(number, part) for part in content)
-    has_content = isinstance(content, str) or message.get("tool_calls")
+    may_be_empty = role == "assistant" or message.get("tool_calls")
+    if may_be_empty and content == []:
+        content = None
+    has_content = isinstance(content, str) or (may_be_empty and content is None)
     if not (role and isinstance(role, str) and has_content):
         raise RowError("invalid_request", f"message {number} needs a role and text as content")
     if role not in ROLES:

@@ -1,75 +1,16 @@
+import json
+
 import pytest
 import tokenizers
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
-from sparsegen.models.chat import ChatTemplate
 from sparsegen.models.checkpoint import Checkpoint
-from sparsegen.models.errors import TemplateError
+from sparsegen.models.errors import CheckpointError
 from sparsegen.models.tokenizer import Tokenizer
-from support.checkpoints import edit_json, save_byte_tokenizer
+from support.checkpoints import GPT2, SMOL, edit_json
 from support.vocabularies import byte_fallback, byte_level, saved
-
-MESSAGES = [{"role": "user", "content": "<é> {{ 1 + 1 }}"}, {"role": "assistant", "content": "b"}]
-TEMPLATE = """{{ bos_token }}
-{% for message in messages %}
-    {% generation %}{{ message | tojson }}{% endgeneration %}
-    {% if loop.index > 1 %}{% break %}{% endif %}
-{% endfor %}
-{% if add_generation_prompt and tools is none %}{{ strftime_now("%%") }}{% endif %}"""
-
-
-def render(folder, messages=MESSAGES, continues=False, **variables):
-    return ChatTemplate(Checkpoint(str(folder))).render(messages, variables, continues)
-
-
-@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
-def test_template_options_act_as_in_transformers(tmp_path, content):
-    template = "{{ mood }}{% for m in messages %}<{{ CONTENT }}>{% endfor %}"
-    template = template.replace("CONTENT", content) + "{{ add_generation_prompt }}"
-    save_byte_tokenizer(tmp_path)
-    edit_json(tmp_path / "tokenizer_config.json", chat_template=template)
-    reference = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(tmp_path / "tokenizer.json"), chat_template=template
-    )
-    messages = [*MESSAGES, {"role": "assistant", "content": "b "}]
-    assert render(tmp_path, messages, continues=True, mood="glad") == reference.apply_chat_template(
-        messages, tokenize=False, continue_final_message=True, mood="glad"
-    )
-
-
-@pytest.mark.parametrize("place", ["jinja", "json", "string", "list"])
-def test_templates_render_as_in_transformers_wherever_they_are_stored(tmp_path, place):
-    save_byte_tokenizer(tmp_path)
-    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": TEMPLATE}]
-    stored = {"jinja": "outdated", "json": None, "string": TEMPLATE, "list": named}[place]
-    edit_json(
-        tmp_path / "tokenizer_config.json", chat_template=stored, bos_token={"content": "<s>"}
-    )
-    if place == "jinja":
-        (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
-    if place == "json":
-        edit_json(tmp_path / "chat_template.json", chat_template=TEMPLATE)
-    reference = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(tmp_path / "tokenizer.json"), bos_token="<s>", chat_template=TEMPLATE
-    )
-    expected = reference.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
-    assert render(tmp_path) == expected
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        (None, "no chat template"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{% if %}", "broken"),
-        ("{{ 1 / 0 }}", "division"),
-    ],
-)
-def test_template_failures(tmp_path, template, message):
-    edit_json(tmp_path / "tokenizer_config.json", chat_template=template)
-    with pytest.raises(TemplateError, match=message):
-        render(tmp_path)
 
 
 def test_a_continuation_keeps_its_leading_space_and_prompts_are_never_cut(tmp_path):
@@ -82,7 +23,7 @@ def test_a_continuation_keeps_its_leading_space_and_prompts_are_never_cut(tmp_pa
     assert tokenizer.encode("a b a") == [0, 1, 0]
     assert tokenizer.spell(1) == " b"
     assert tokenizer.continuation([0], [1, 1]) == " b b"
-    assert tokenizer.streamer([0])(1) == " b"
+    assert tokenizer.text_bytes(1) == b" b"
 
 
 def test_a_reference_that_goes_on_with_a_word_gets_no_space(tmp_path):
@@ -102,3 +43,81 @@ def test_the_bytes_of_a_texts_tokens_spell_it(tmp_path, build, start):
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))) == (start + text).encode()
     assert tokenizer.token_bytes(2) == b"</s>"
     assert tokenizer.token_bytes(tokenizer.size) == b""
+
+
+def load(codec, folder):
+    return Tokenizer(Checkpoint(str(saved(codec, folder))))
+
+
+@pytest.mark.parametrize("build", [byte_level, byte_fallback])
+def test_a_continuation_is_what_it_adds_to_the_whole_text(tmp_path, build):
+    tokenizer, codec = load(build(), tmp_path), build()
+    texts = st.lists(st.sampled_from(["a", " b", " ", "\n", "é", "😀", "—", "</s>"])).map("".join)
+
+    @given(texts, texts)
+    def check(before, after):
+        prompt = tokenizer.encode(before)
+        [output] = tokenizer.encode_all([after], add_special_tokens=False)
+        whole = codec.decode(prompt) + tokenizer.continuation(prompt, output)
+        assert whole == codec.decode(prompt + output)
+
+    check()
+
+
+def entry(content, special=True, **flags):
+    return {"content": content, "special": special, "normalized": False} | flags
+
+
+def listing(first, *entries):
+    return {"added_tokens_decoder": dict(enumerate(entries, first))}
+
+
+LLAMA = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast"}
+RAW = listing(0, *map(entry, ["<unk>", "<s>", "</s>"]))
+SIZE = byte_fallback().get_vocab_size()
+NEW = listing(SIZE, entry("<|end|>", rstrip=True), entry("<think>", special=False))
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    ("settings", "added"),
+    [
+        (LLAMA, None),
+        (LLAMA | {"legacy": True}, None),
+        (LLAMA | {"legacy": False, "add_prefix_space": False}, None),
+        (LLAMA | RAW, None),
+        (LLAMA | {"eos_token": entry("</s>", normalized=True) | {"__type": "AddedToken"}}, None),
+        (LLAMA | NEW, None),
+        (PLAIN, None),
+        (PLAIN | RAW, None),
+        (PLAIN | NEW, None),
+        (PLAIN | {"pad_token": "<pad>", "additional_special_tokens": ["<|end|>", "ab"]}, None),
+        (PLAIN | {"eos_token": "<|end|>"}, {"<think>": SIZE, "<|end|>": SIZE + 1}),
+    ],
+)
+def test_ids_are_those_of_transformers(tmp_path, normalized, model_type, settings, added):
+    edit_json(tmp_path / "config.json", model_type=model_type)
+    edit_json(tmp_path / "tokenizer_config.json", **settings)
+    if added:
+        (tmp_path / "added_tokens.json").write_text(json.dumps(added))
+    tokenizer = load(byte_fallback(normalized), tmp_path)
+    reference = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ["a b", " a  b", "a</s>b", "a </s> b", "<s>a", "<think>ab<|end|> a<pad>é😀\n"]:
+        ids = reference.encode(text)
+        assert tokenizer.encode(text) == ids, text
+        assert tokenizer.continuation([], ids) == reference.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_real_tokenizers_give_the_ids_of_transformers(name):
+    text = " Hi<|endoftext|> <|im_end|>\n é😀 123"
+    expected = transformers.AutoTokenizer.from_pretrained(name).encode(text)
+    assert Tokenizer(Checkpoint(name)).encode(text) == expected
+
+
+def test_a_malformed_token_is_blamed_on_its_file(tmp_path):
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={"3": {}})
+    with pytest.raises(CheckpointError, match="tokenizer_config"):
+        load(byte_level(), tmp_path)

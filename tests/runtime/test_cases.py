@@ -1,6 +1,7 @@
 """Faults that other engines have shipped. Expected values are those of transformers 5.17."""
 
 import itertools
+import shutil
 
 import pytest
 import tokenizers
@@ -48,6 +49,12 @@ def test_end_tokens_from_the_generation_config(tmp_path):
     assert (stopped.token_ids, stopped.finish_reason) == (CHAT_IDS[:7], "stop")
     assert stopped.text == "The capital of France is Paris"
     assert (len(ignoring.token_ids), ignoring.finish_reason) == (20, "length")
+
+
+def test_a_stop_string_that_is_a_special_token():
+    [result] = generate(load(SMOL), [replace(CHAT, ignore_eos=True, stop=["<|im_end|>"])])
+    assert (result.token_ids, result.finish_reason) == (CHAT_IDS, "stop")
+    assert result.text == "The capital of France is Paris."
 
 
 def test_a_stop_string_inside_tokens(gpt2):
@@ -157,6 +164,22 @@ def test_numeric_range(gpt2):
     rows = [replace(DAYS, temperature=1e-38), replace(DAYS, temperature=1.0, top_p=1e-9)]
     assert token_ids(gpt2, rows) == [DAYS_IDS] * 2
     assert token_ids(load(GPT2, dtype="float16"), [replace(DAYS, temperature=1e-4)]) == [DAYS_IDS]
+
+
+@pytest.mark.parametrize("preset", ["dense", "lossless"])
+def test_top_p_0_draws_only_the_likeliest_token(tiny, preset):
+    engine, rows = load(tiny("llama"), preset=preset, max_tokens=12), prompts(5, 9)
+    assert token_ids(engine, rows, temperature=50.0, top_p=0.0) == token_ids(engine, rows)
+
+
+def test_a_chat_row_gets_the_jobs_date_and_no_word_none(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    source = "{{ strftime_now('%d %b %Y') }}{% for m in messages %}|{{ m.content }}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(source)
+    messages = [{"role": "assistant", "content": None}, {"role": "user", "content": "a"}]
+    rows = [Request(messages=messages), Request(prompt="29 Feb 2024||a")]
+    chat, plain = generate(load(folder, date="2024-02-29", max_tokens=8), rows)
+    assert (chat.prompt_tokens, chat.token_ids) == (14, plain.token_ids)
 
 
 def test_vocabulary_padded_beyond_the_tokenizer(tmp_path):

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparsegen.runtime.parallel.replicas.dispatcher import Assignment, Dispatcher
+from sparsegen.runtime.requests.intake import NO_ROW_YET
 from sparsegen.runtime.requests.rows import result_of
 from support.engines import load, token_ids
 from support.scaling import numbered
@@ -47,7 +48,7 @@ def test_rows_that_come_late_join_a_running_batch(tiny):
     def feed():
         yield first
         while engine.stats.output_tokens < 10:
-            yield None
+            yield NO_ROW_YET
         yield second
 
     job, results = engine.start_job(feed()), []

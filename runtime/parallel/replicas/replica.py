@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -21,6 +22,9 @@ from ...errors import SetupError, log
 from ...requests.rows import Request, Result
 from ..watchdog import StallDetector
 from .messages import ReplicaConfig, Reply
+
+if TYPE_CHECKING:
+    from ...requests.intake import NoRow
 
 IDLE_S = 0.002
 LEAST_QUEUE = 4
@@ -113,9 +117,11 @@ class Replica:
         self._job = self._engine.start_job(self._requests())
         self._loaded.set()
 
-    def _requests(self) -> Iterator[Request | None]:
+    def _requests(self) -> "Iterator[Request | NoRow]":
+        from ...requests.intake import NO_ROW_YET
+
         while True:
-            yield self._inbox.popleft() if self._inbox else None
+            yield self._inbox.popleft() if self._inbox else NO_ROW_YET
 
     def _generate(self) -> None:
         from ...worker.devices import device_failures

@@ -1,0 +1,58 @@
+"""Messages as OpenAI's API takes them, turned into what templates expect. vLLM does the same."""
+
+import json
+from typing import Any
+
+from ..errors import TemplateError
+
+Message = dict[str, Any]
+
+
+def without_developer(messages: list[Message]) -> list[Message]:
+    return [
+        message | {"role": "system"} if message.get("role") == "developer" else message
+        for message in messages
+    ]
+
+
+def for_templates(messages: list[Message]) -> list[Message]:
+    """Content is always text, and a tool call's arguments are an object, not the JSON of one."""
+    return [_for_templates(*entry) for entry in enumerate(messages, 1)]
+
+
+def called_names(messages: list[Message]) -> list[str]:
+    calls = (call for message in messages for call in _calls(message))
+    return [str(call["function"].get("name")) for call in calls if _has_function(call)]
+
+
+def _for_templates(number: int, message: Message) -> Message:
+    if message.get("content") is None:
+        message = message | {"content": ""}
+    if calls := _calls(message):
+        return message | {"tool_calls": [_with_arguments(number, call) for call in calls]}
+    if message.get("tool_calls") == []:  # templates test for the key
+        return {name: value for name, value in message.items() if name != "tool_calls"}
+    return message
+
+
+def _calls(message: Message) -> list[Any]:
+    calls = message.get("tool_calls")
+    return calls if isinstance(calls, list) else []
+
+
+def _has_function(call: Any) -> bool:
+    return isinstance(call, dict) and isinstance(call.get("function"), dict)
+
+
+def _with_arguments(number: int, call: Any) -> Any:
+    if not _has_function(call):
+        return call
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except ValueError as error:
+            raise TemplateError(
+                f"message {number} has a tool call whose arguments are not JSON: {error}"
+            ) from None
+    return call | {"function": call["function"] | {"arguments": arguments or {}}}
