@@ -1,5 +1,8 @@
 """`response_format`: which tokens keep a row's output valid JSON. llguidance does the parsing."""
 
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -11,12 +14,16 @@ from numpy.typing import NDArray
 
 from ...models.tokenizer import Tokenizer
 from ..errors import RowError
+from .schemas import check_schema
 
 # With free white space, a model that is unsure can write nothing else until max_tokens.
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # A schema could otherwise turn these on, and get output that it does not allow.
 STRICT: Any = {"lenient": False, "coerce_one_of": False}
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# llguidance compiles by recursion, through up to 50,000 subschemas, and overflowing the stack ends
+# the process. Only the part of a stack that is used takes memory.
+COMPILER_STACK_BYTES = 512 << 20
 
 
 class Guide:
@@ -27,13 +34,26 @@ class Guide:
         self._end_tokens = end_tokens
 
     def is_ended_by(self, token: int) -> bool:
+        self.check()
         return token in self._end_tokens and self.matcher.is_accepting()
 
     def take(self, token: int) -> bool:
         """Returns whether the token completes the output."""
-        if not self.matcher.consume_token(token):
-            raise _refusal(self.matcher.get_error())
+        self.matcher.consume_token(token)
+        self.check()
         return self.matcher.is_stopped()
+
+    def check(self) -> None:
+        """A matcher never raises. After an error it says that it has stopped."""
+        if self.matcher.is_error():
+            raise _refusal(self.matcher.get_error())
+
+    def check_output(self, text: str) -> None:
+        """Of a sample that has stopped. A schema can lead into a dead end, or set separators."""
+        try:
+            json.loads(text, parse_int=str)
+        except ValueError as error:
+            raise _refusal(f"the schema let the output end as invalid JSON: {error}") from None
 
 
 class Grammars:
@@ -44,12 +64,13 @@ class Grammars:
         except ValueError as error:
             raise _refusal(f"llguidance cannot use the model's tokenizer: {error}") from None
         self._executor = llguidance.LLExecutor()
+        self._compiler = _thread_with_stack(COMPILER_STACK_BYTES)
         self._compiled = lru_cache(maxsize=64)(self._compile)
 
     def guide(self, response_format: dict[str, Any]) -> Guide:
-        matcher = self._compiled(msgspec.json.encode(_schema(response_format)).decode())
-        if matcher.is_error():
-            raise _refusal(matcher.get_error())
+        matcher = self._compiled(msgspec.json.encode(_schema(response_format)))
+        if isinstance(matcher, str):
+            raise _refusal(matcher)
         return Guide(matcher.deep_copy(), self._tokenizer.eos_tokens)
 
     def masks(self, guides: list[Guide]) -> NDArray[np.int32]:
@@ -59,12 +80,29 @@ class Grammars:
             llguidance.numpy.fill_next_token_bitmask_par(self._executor, rows, masks)
         return masks
 
-    def _compile(self, schema: str) -> llguidance.LLMatcher:
+    def _compile(self, schema: bytes) -> llguidance.LLMatcher | str:
+        """Or why it cannot be, which is worth caching too."""
         try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, LAYOUT, STRICT)
+            check_schema(msgspec.json.decode(schema), len(schema))
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema.decode(), LAYOUT, STRICT)
         except ValueError as error:
-            raise _refusal(str(error)) from None
-        return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+            return str(error)
+        matcher = self._compiler.submit(self._matcher, grammar).result()
+        return matcher.get_error() or matcher
+
+    def _matcher(self, grammar: str) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()  # some grammars fail only now, and a dry run should say so
+        return matcher
+
+
+def _thread_with_stack(size: int) -> ThreadPoolExecutor:
+    thread, usual = ThreadPoolExecutor(1), threading.stack_size(size)
+    try:
+        thread.submit(int)  # starts it
+    finally:
+        threading.stack_size(usual)
+    return thread
 
 
 def _schema(response_format: dict[str, Any]) -> dict[str, Any]:

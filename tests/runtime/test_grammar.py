@@ -1,4 +1,5 @@
 import json
+from functools import reduce
 
 import jsonschema
 import pytest
@@ -6,6 +7,7 @@ from msgspec.structs import replace
 
 from sparsegen.runtime import Request
 from support.checkpoints import SMOL
+from support.command import gen, write_rows
 from support.engines import LOSSLESS, THIN, generate, load, prompts
 from support.targets import on_devices
 
@@ -77,3 +79,88 @@ def test_what_cannot_be_enforced_fails_its_row(tiny, fields, words):
     text = Request(prompt="a", response_format={"type": "text"})
     bad, good = generate(load(tiny("llama"), max_tokens=2), [Request(prompt="a", **fields), text])
     assert (words in bad.error.message, good.error) == (True, None)
+
+
+def chain(links, link):
+    """Each of the `$defs` is `link` of a reference to the next."""
+    defs = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": defs | {f"d{links}": {"type": "string"}}}
+
+
+def array_of(items):
+    return {"type": "array", "items": items}
+
+
+def guided(schema, **settings):
+    return Request(prompt="a", response_format=following(schema), **settings)
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    return load(tiny("llama"), max_tokens=4)
+
+
+PAST_A_LIMIT = {
+    "1,000 different values of $ref": chain(2500, array_of),
+    "1,048,576 bytes": {"const": "a" * 2**20},
+    "20,000 characters in one pattern": {"type": "string", "pattern": "a?" * 30_000},
+    "20,000 entries in one enum": {"enum": [[n] for n in range(80_000)]},
+    "5,000 entries in one properties": {"properties": {f"p{n}": {} for n in range(20_000)}},
+    "256 patternProperties": {"patternProperties": {f"^p{n}$": {} for n in range(3000)}},
+    "16 schemas with patterns": {"allOf": [{"pattern": f"a{n}"} for n in range(40)]},
+    "subschemas merged by allOf or $ref": chain(40, lambda ref: ref | {"pattern": ref["$ref"]}),
+    "256 schemas merged": chain(900, lambda ref: {"allOf": [ref]}),
+    # These are llguidance's own.
+    "recursion limit": reduce(lambda items, _: array_of(items), range(200), {}),
+    "regex parse error": {"type": "string", "pattern": "(" * 5000 + ")" * 5000},
+    "Too many items": {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]},
+}
+
+
+@pytest.mark.parametrize("words", PAST_A_LIMIT)
+def test_a_schema_that_would_crash_or_hang_fails_its_row(engine, words):
+    bad, good = generate(engine, [guided(PAST_A_LIMIT[words]), guided(PERSON)])
+    assert (bad.error.code, good.text) == ("response_format", '{"na')
+    assert words in bad.error.message
+
+
+def test_a_dry_run_reports_such_a_schema(tiny, tmp_path):
+    bad = {"prompt": "a", "response_format": following(chain(2500, array_of))}
+    rows = write_rows(tmp_path / "in.jsonl", {"prompt": "a"}, bad)
+    assert "values of $ref" in " ".join(
+        gen("run", rows, "-m", tiny("llama"), "--dry-run").output.split()
+    )
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        chain(999, lambda ref: reduce(lambda items, _: array_of(items), range(8), ref)),
+        {"enum": [f"v{n}" for n in range(20_000)]},
+        {"type": "array", "minItems": 10**9},
+        {"type": "string", "pattern": "^((a{1,1000000}){1,1000000}){1,1000000}$"},
+    ],
+)
+def test_large_schemas_within_the_limits_run(engine, schema):
+    [result] = generate(engine, [guided(schema)])
+    assert result.error is None
+    assert result.text[0] in '["'
+
+
+def test_stop_always_means_valid(engine):
+    number = {"type": "integer", "minimum": 0, "maximum": 9}
+    dead_end = {
+        "type": "object",
+        "properties": {"a": number},
+        "required": ["a"],
+        "patternProperties": {"^a$": number},
+        "additionalProperties": False,
+    }
+    pair = array_of(number) | {"minItems": 2, "maxItems": 2}
+    schemas = [dead_end] * 12 + [pair | {"x-guidance": {"item_separator": ";"}}]
+    results = generate(engine, [guided(s, max_tokens=40, temperature=5.0) for s in schemas])
+    for schema, result in zip(schemas, results, strict=True):
+        if not result.error:
+            jsonschema.validate(json.loads(result.text), schema)
+    codes = [result.error and result.error.code for result in results]
+    assert (set(codes[:-1]), codes[-1]) == ({None, "response_format"}, "response_format")
