@@ -3,10 +3,10 @@
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING, Any
 
 from .interrupts import interrupt
 
+TYPE_CHECKING = False  # importing `typing` would take as long as all that comes before
 if TYPE_CHECKING:
     from .commands import app
 
@@ -28,7 +28,7 @@ def main() -> None:
         sys.exit(130)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "app":
         from .commands import app
 

@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 MOST_BYTES = 1 << 20  # of the file, and of its content with every alias written out
 MOST_NESTING = 100
+# A value that does not fit its tag, such as `!!bool 7`, raises whatever its conversion does.
+BAD_VALUES = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
 
 
 class _Extent(NamedTuple):
@@ -28,10 +30,11 @@ def read_yaml(name: str | Path, named: dict[str, Path], kind: str, schema: type[
         with path.open("rb") as file:
             text = file.read(MOST_BYTES + 1)
         _check_extent(text)
-        return msgspec.yaml.decode(text, type=schema, strict=False)
-    # A value that does not fit its tag, such as `!!bool 7`, raises whatever its conversion does.
-    except (yaml.YAMLError, OSError, ValueError, LookupError, AttributeError, TypeError) as error:
+        content = msgspec.yaml.decode(text, type=schema, strict=False)
+        msgspec.json.encode(content)  # stats and reports will hold it
+    except (yaml.YAMLError, OSError, msgspec.MsgspecError, *BAD_VALUES) as error:
         raise SetupError(f"{kind} {name}: {error}") from None
+    return content
 
 
 def _check_extent(text: bytes) -> None:

@@ -81,6 +81,6 @@ def merge_stats(parts: list[Stats]) -> Stats:
         accepted += own
         judged += own / part.acceptance if part.acceptance else part.draft_rounds
     if merged.draft_rounds:
-        merged.acceptance = accepted / judged
+        merged.acceptance = accepted / (judged or 1)
         merged.tokens_per_round = 1 + accepted / merged.draft_rounds
     return merged

@@ -50,8 +50,12 @@ def stats_path(results: Path) -> Path:
 
 
 def read_stats(path: Path) -> Stats | None:
+    """None if they are missing or damaged."""
     with suppress(FileNotFoundError, *UNREADABLE):
-        return msgspec.json.decode(path.read_bytes(), type=Stats)
+        stats = msgspec.json.decode(path.read_bytes(), type=Stats)
+        counts = (value for value in msgspec.structs.astuple(stats) if isinstance(value, int))
+        if all(abs(count) < 1 << 63 for count in counts):
+            return stats
     return None
 
 

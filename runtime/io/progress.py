@@ -223,8 +223,7 @@ class Progress:
             elif not stored.has(place) and stands(record):
                 stored.offsets[place] = extent.start
         if damaged:
-            message = "damaged records in %s, whose rows are generated again: %s"
-            log.warning(message, self.path, f"{damaged:,}")
+            log.warning("damaged records in %s, which are left out: %s", self.path, f"{damaged:,}")
         return stored
 
     def _is_sound(self, record: Record) -> bool:

@@ -60,6 +60,8 @@ class JsonlReader(RowReader):
     def why_no_rows(self, first: bytes, error: RowError) -> str:
         if first.startswith(b"["):
             return ARRAY
+        if b"}\r{" in first:
+            return "ends its lines with carriage returns alone; convert it with `tr '\\r' '\\n'`"
         return (
             f"has no row: {error}. It must have one object a line (`jq -c .` converts "
             "pretty-printed JSON), and be named .gz if it is compressed"

@@ -1,6 +1,5 @@
 """Which lines of the input have a row."""
 
-import re
 import zlib
 from array import array
 from bisect import bisect_right
@@ -53,8 +52,10 @@ class RowLines:
         """Raises zlib.error."""
         lines, unpacker, line = cls(), zlib.decompressobj(), 1
         while flags := unpacker.decompress(packed, PIECE):
-            for run in re.finditer(rb"[^\0]+", flags):
-                lines.add(line + run.start(), len(run[0]))
+            end, ended = 0, flags + b"\0"
+            while (start := flags.find(1, end)) >= 0:
+                end = ended.find(0, start)
+                lines.add(line + start, end - start)
             packed, line = unpacker.unconsumed_tail, line + len(flags)
         if not unpacker.eof:
             raise zlib.error("it is cut short")

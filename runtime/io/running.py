@@ -69,9 +69,8 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
         recorded = progress.identity if progress.is_of(identity) else None
         identity.setdefault("date", (recorded or {}).get("date") or str(date.today()))
         options = _with_date(options, identity["date"])
-        intake = Intake(outline, options)
-        progress.resume(identity, source, intake)
         source.warnings = _warnings(job, outline)
+        progress.resume(identity, source, intake)
 
         rows = len(source) - progress.resumed.rows
         if cluster:

@@ -61,7 +61,7 @@ class ShardFile:
         usual, own = stats_paths(path)
         stats_path = own if own.exists() else usual
         if (stats := read_stats(stats_path)) is None:
-            raise SetupError(f"{path} needs its stats beside it, as {stats_path.name}")
+            raise SetupError(f"{path} needs its stats beside it, undamaged, as {stats_path.name}")
         self.path, self.stats, identity = path, stats, stats.job or {}
         if not (identity.get("shard") and stats.input_lines):
             raise SetupError(f"{path} was not generated with --shard")

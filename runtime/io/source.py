@@ -17,7 +17,7 @@ from .readers import RowReader, open_reader
 from .reading import Reading, has_prompt, is_call, lacks_prompt, parse_row
 from .row_lines import RowLines
 from .row_warnings import RowWarnings
-from .streams import OnRead, ReadingNotices, unwatched
+from .streams import ReadingNotices
 
 
 class Shard(NamedTuple):
@@ -76,10 +76,14 @@ class Source:
         return None if row is None or row not in self._own_rows else self._own_rows.index(row)
 
     def rows(
-        self, skips: Callable[[int], bool] = lambda place: False, on_read: OnRead = unwatched
+        self, skips: Callable[[int], bool] = lambda place: False, is_awaited: bool = False
     ) -> Iterator[Parsed]:
-        """A row with several prompts comes once for each. `skips` is given a row's place."""
-        rows, own = self._reader.rows(on_read), self._own_rows
+        """A row with several prompts comes once for each. `skips` is given a row's place.
+
+        Unless the user waits for the whole pass, it tells its progress only when no row comes.
+        """
+        notices = ReadingNotices(self.name)
+        rows, own = self._reader.rows(notices), self._own_rows
         for index, checksum in enumerate(self._checksums):
             line, row = next(rows, (0, b""))
             if zlib.crc32(row) != checksum or self.lines.row_at(line) != index:
@@ -88,6 +92,8 @@ class Source:
                 for parsed in self._parse(line, row):
                     self.warnings.check(parsed)
                     yield parsed
+                if not is_awaited:
+                    notices.put_off()
 
     def _parse(self, line: int, row: bytes) -> list[Parsed]:
         try:

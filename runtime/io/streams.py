@@ -18,6 +18,10 @@ class ReadingNotices:
 
     def __init__(self, name: object) -> None:
         self._name, self._size = name, 0
+        self.put_off()
+
+    def put_off(self) -> None:
+        """Say nothing for a while, as at the start."""
         self._due = time.monotonic() + FIRST_NOTICE_S
 
     def __call__(self, size: int) -> None:

@@ -34,6 +34,7 @@ WRONG = {
     "utf-16 with no mark": (CLEAN.encode("utf-16-be"), "UTF-16"),
     "other fields": ('{"question": "a", "answer": 1}\n' * 99, "'question', 'answer', but no"),
     "letter case": ('{"Prompt": "a"}', "--prompt-field"),
+    "old line ends": (CLEAN.replace("\n", "\r"), "carriage returns"),
     "table": ("id,prompt\n1,hello\n", "one object a line"),
     "unnamed gzip": (gzip.compress(CLEAN.encode(), mtime=1 << 30), "named .gz"),
     "cut.gz": (gzip.compress(CLEAN.encode())[:-9], "not a whole gzip file"),

@@ -132,7 +132,7 @@ def test_an_interruption_says_how_to_go_on(job, signal):
 def test_a_full_disk(unfinished):
     job, size = unfinished, unfinished.partial.stat().st_size
     assert job.crash(None, most_bytes=size + 20) == 2
-    assert "File too large" in job.log.read_text()
+    assert f"cannot write {job.partial}: File too large" in job.log.read_text()
     assert job.partial.stat().st_size == size + 20
     job.assert_goes_on()
 
@@ -140,7 +140,8 @@ def test_a_full_disk(unfinished):
 def test_a_disk_that_fills_at_the_end(job):
     (job.output.parent / f".{job.output.name}.unfinished").symlink_to("/dev/full")
     done = job.run()
-    assert (done.exit_code, "No space left" in done.stderr, len(job.records())) == (2, True, 6)
+    assert f"cannot write {job.output}: No space left" in done.stderr
+    assert (done.exit_code, len(job.records())) == (2, 6)
     job.assert_goes_on()
 
 

@@ -1,13 +1,19 @@
+import csv
 import io
 import json
+import math
+import zlib
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sparsegen.models.checkpoint import Checkpoint
 from sparsegen.models.tokenizer import Tokenizer
 from sparsegen.runtime import Request
-from sparsegen.runtime.io.readers import JsonlReader
+from sparsegen.runtime.io.readers import JsonlReader, RowReader
 from sparsegen.runtime.io.reading import Reading
+from sparsegen.runtime.io.row_lines import RowLines
 from sparsegen.runtime.io.source import Source
 from support.checkpoints import GPT2
 
@@ -51,6 +57,16 @@ def test_only_a_line_feed_ends_a_row():
             {"prompt_field": "q"},
             {"prompt": "a", "meta": {"prompt": "b"}},
         ),
+        (
+            {"messages": [USER], "continue_final_message": True, "add_generation_prompt": False},
+            {},
+            {"messages": [USER], "continue_final_message": True},
+        ),
+        (
+            {"prompt": 'a "NaN" NaN', "score": math.nan, "seed": math.nan, "k": [math.nan]},
+            {},
+            {"prompt": 'a "NaN" NaN', "meta": {"score": None, "k": [None]}},
+        ),
         ({"prompt": "hi"}, {"chat": True}, {"messages": [USER]}),
         (
             {"prompt": "hi"},
@@ -67,6 +83,11 @@ def test_rows_become_requests(row, reading, fields):
     ("row", "code", "words"),
     [
         ([1], "invalid_json", "line 1"),
+        ({"prompt": "😀 \\ud800 x\ud83d"}, "invalid_json", "lone surrogate \\ud83d"),
+        ({"prompt": "\ude00"}, "invalid_json", "lone surrogate \\ude00"),
+        ({"prompt": "a", "score": -math.inf}, "invalid_json", "has Infinity"),
+        ('{"prompt": "Infinity \\ud83d\\ude00"', "invalid_json", "not a JSON object"),
+        ({"messages": [USER], "add_generation_prompt": False}, "unsupported", "add_generation"),
         ({"question": "a"}, "no_prompt", "--prompt-field"),
         ({"prompt": "a", "best_of": 2}, "unsupported", "best_of"),
         ({"prompt": "a", "top_logprobs": 2}, "invalid_request", "logprobs"),
@@ -78,3 +99,31 @@ def test_rows_become_requests(row, reading, fields):
 def test_bad_rows_name_their_cause(row, code, words):
     error = parse(row).error
     assert (error.code, words in error.message) == (code, True)
+
+
+@given(
+    st.lists(st.sampled_from(["", " \r", " " * 70_000, "\n" * 99, '{"prompt":"a"}']), max_size=12)
+)
+def test_blank_lines_count_and_take_no_place(pieces):
+    lines = "\n".join(pieces).split("\n")
+    expected = [number for number, line in enumerate(lines, 1) if line.strip()]
+    source = Source(JsonlReader(io.BytesIO("\n".join(lines).encode()), "in"), Reading(), None)
+    assert [row.line for row, _ in source.rows()] == expected
+    assert [source.place_of(line) for line in expected] == list(range(len(expected)))
+    near = {line + step for line in [0, *expected] for step in (-1, 1)} - {*expected}
+    assert {source.place_of(line) for line in near} == {None}
+    flags = bytes(bool(line.strip()) for line in lines).rstrip(b"\0")
+    assert zlib.decompress(source.lines.packed()) == flags
+    assert list(RowLines.unpack(zlib.compress(flags))) == expected
+
+
+def test_another_format_is_one_small_class():
+    class Table(RowReader):
+        name, has_options = "table", False
+
+        def rows(self, on_read):
+            for line, row in enumerate(csv.DictReader(["id,prompt,n", "x,hi,007"]), 1):
+                yield line, json.dumps(row).encode()
+
+    [(request, _)] = Source(Table(), Reading(), None).rows()
+    assert request == Request(line=1, id="x", prompt="hi", meta={"n": "007"})
