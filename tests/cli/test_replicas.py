@@ -94,8 +94,8 @@ def test_a_row_that_kills_replicas_becomes_an_error(start_pool, said, monkeypatc
     assert said[-1] == "a replica died with 1 rows, and is replaced: its process ended"
     assert said.count("mind") == 1
 
-    monkeypatch.setattr(pool, "MOST_DEATHS", 1)
-    with pytest.raises(SetupError, match="died with no row finished"):
+    monkeypatch.setattr(pool, "SPARE_DEATHS", 0)
+    with pytest.raises(SetupError, match="2 replicas died with no row finished"):
         list(replicas.generate([Request(line=5)]))
 
 

@@ -19,7 +19,7 @@ from sparsegen.runtime.parallel.replicas.replica import Replica
 from sparsegen.runtime.parallel.watchdog import HangError, Timeouts
 from sparsegen.runtime.requests.intake import Intake
 from sparsegen.runtime.worker.runner import Runner
-from support.scaling import jump_the_clock, numbered, replica_config
+from support.scaling import jump_the_clock, numbered, replica_config, wait_for
 
 POLL_S, PATIENT_CHECKS = 2**-10, 20
 TIMEOUTS = Timeouts(stall=PATIENT_CHECKS * POLL_S, poll=POLL_S)
@@ -103,8 +103,7 @@ def test_an_engine_that_is_stuck_says_so(replica, config, gate, owner, name, pla
     loaded(replica, config)
     keep_asking(replica)  # being idle is no hang
     stuck = gate(owner, name)
-    replica._inbox.extend(numbered(1))
-    replica._received += 1
+    replica.exchange([*numbered(1)])
     stuck.reach()
     with pytest.raises(HangError, match=f"made no progress for .*{place}"):
         keep_asking(replica, 10_000)
@@ -113,12 +112,14 @@ def test_an_engine_that_is_stuck_says_so(replica, config, gate, owner, name, pla
 def test_a_slow_step_is_no_hang(replica, config, gate):
     loaded(replica, config)
     slow = gate(Runner, "launch")
-    replica._inbox.extend(numbered(1, max_tokens=2))
-    replica._received += 1
+    replica.exchange([*numbered(1, max_tokens=2)])
     slow.reach()
     for _ in range(7):
         keep_asking(replica, PATIENT_CHECKS // 2)
         slow.creep()
+    slow.open()
+    wait_for(lambda: replica._outbox)
+    assert [result.error for result in replica.exchange([]).results] == [None]
 
 
 def test_a_slow_load_is_no_hang_but_a_stuck_one_is(replica, config, gate):

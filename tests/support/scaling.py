@@ -112,7 +112,7 @@ def wait_for(condition):
     deadline = time.monotonic() + GIVE_UP_S
     while not (found := condition()):
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(0.1)
     return found
 
 

@@ -15,8 +15,9 @@ from .dispatcher import Assignment, Dispatcher
 from .messages import ReplicaConfig, Reply
 from .replica import Replica
 
-# With no row finished between them. Finding the one row of thousands that kills takes about 7.
-MOST_DEATHS = 16
+# Allowed with no row finished between them, besides one for each replica, since all may fail at
+# once. Finding the one row of thousands that kills takes about 7.
+SPARE_DEATHS = 16
 
 
 @dataclass
@@ -151,8 +152,8 @@ class ReplicaPool:
     def _replace(self, handle: ReplicaHandle, cause: SetupError) -> None:
         self._ray.kill(handle.actor)
         self._deaths, self._deaths_in_a_row = self._deaths + 1, self._deaths_in_a_row + 1
-        if self._deaths_in_a_row == MOST_DEATHS:
-            raise SetupError(f"{MOST_DEATHS} replicas died with no row finished; the last: {cause}")
+        if self._deaths_in_a_row >= (most := self._cluster.replicas + SPARE_DEATHS):
+            raise SetupError(f"{most} replicas died with no row finished; the last: {cause}")
         fate = "hung" if isinstance(cause, HangError) else "died"
         when = f"with {len(handle.assignment.rows)} rows" if handle.stats else "while loading"
         log.warning("a replica %s %s, and is replaced: %s", fate, when, cause)
