@@ -12,12 +12,13 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from sparsegen.runtime import Engine, Request
 from sparsegen.runtime.bench.workloads import random_requests, read_workload
+from sparsegen.runtime.engine.instruments import Instruments
 
 Outputs = list[list[int]]
 
 
 def with_sparsegen(engine: Engine, requests: list[Request]) -> Outputs:
-    engine.pool.clear()
+    Instruments(engine).clear_cache()
     return [row.token_ids for row in sorted(engine.generate(requests), key=lambda row: row.line)]
 
 

@@ -19,8 +19,8 @@ from safetensors.torch import save_file
 from sparsegen.kernels.backend import Kernels
 from sparsegen.models.decoder import Decoder
 from sparsegen.models.families import parse_config
-from sparsegen.models.loader import Loader
-from sparsegen.models.tensors import random_tensors
+from sparsegen.models.weights.loader import Loader
+from sparsegen.models.weights.tensors import Index, RandomTensors
 from sparsegen.presets import shipped
 from sparsegen.runtime.worker.devices import choose_device
 
@@ -29,15 +29,22 @@ def read_shape(name: str) -> dict[str, Any]:
     return yaml.safe_load(shipped("shapes")[name].read_text())
 
 
+class KeptTensors(RandomTensors):
+    """Remembers what a model has read, which is then its checkpoint."""
+
+    kept: dict[str, torch.Tensor] = {}
+
+    def read(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, part: Index = ()
+    ) -> torch.Tensor:
+        return self.kept.setdefault(name, super().read(name, shape, dtype))
+
+
 def save_random_checkpoint(config: dict[str, Any], folder: Path) -> None:
     """Its tokenizer has a made-up word for each id."""
-    draw, tensors = random_tensors(choose_device("auto")), {}
-
-    def keep(name: str, size: tuple[int, ...], dtype: torch.dtype, *_: object) -> torch.Tensor:
-        return tensors.setdefault(name, draw(name, size, dtype))
-
-    Decoder(Loader(*parse_config(config), keep, Kernels("torch"), torch.bfloat16))
-    save_file(tensors, folder / "model.safetensors")
+    (decoder, names, weights), tensors = parse_config(config), KeptTensors(choose_device("auto"))
+    Decoder(Loader(decoder, names, tensors, weights, Kernels("torch"), torch.bfloat16))
+    save_file(tensors.kept, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     words = {f"w{token}": token for token in range(config["vocab_size"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))

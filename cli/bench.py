@@ -49,12 +49,11 @@ def bench(
     """Measure speed, in --dense and --sparse unless modes or presets are named."""
     from ..runtime.bench.measure import Extras
     from ..runtime.bench.selection import Choice
-    from ..runtime.io.reports import check_destinations
-    from .bench_report import run_and_report
-    from .console import reported_failures
+    from ..runtime.bench.suite import run_suite
+    from .bench_report import show
+    from .console import reported_failures, say
 
     with reported_failures():
-        check_destinations(source, plot, output_json)
         choice = Choice(
             names=workload or [],
             presets=flags.chosen_presets(shared) or ["dense", None],
@@ -69,6 +68,5 @@ def bench(
             limit=shared["limit"],
             default_model=os.environ.get("GEN_MODEL") or flags.DEFAULT_MODEL,
         )
-        run_and_report(
-            choice, Extras(random_cache, profile, plot is not None), kernels, output_json, plot
-        )
+        extras = Extras(random_cache, profile, plot is not None, kernels)
+        run_suite(choice, extras, output_json, plot, on_stage=say, on_report=show)

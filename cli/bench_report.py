@@ -1,56 +1,12 @@
-"""Runs what `gen bench` was asked for, and shows and saves the report."""
+"""What `gen bench` prints."""
 
-from pathlib import Path
-
-from ..runtime.bench.kernel_times import time_kernels
-from ..runtime.bench.measure import Extras
-from ..runtime.bench.plot import save_plot
 from ..runtime.bench.report import Report
-from ..runtime.bench.selection import Choice
-from ..runtime.bench.suite import measure_modes, new_report
-from ..runtime.bench.workloads import Workload
 from ..runtime.config.settings import fp8_flags
-from ..runtime.errors import SetupError
-from ..runtime.io.writing import write_json
-from ..runtime.worker.devices import choose_device
-from .console import printable, say
+from .console import printable
 from .tables import number, report_console, table
 
 
-def run_and_report(
-    choice: Choice,
-    extras: Extras,
-    kernels: bool,
-    output_json: Path | None,
-    plot: Path | None,
-) -> None:
-    placement = choice.modes(Workload())[0].placement
-    device = choose_device(placement.device)
-    workloads = {} if kernels and choice.is_empty else choice.workloads(device.type)
-    if plot and not workloads:
-        raise SetupError("--plot needs a workload; --kernels alone has nothing to draw")
-    requests = choice.requests()
-    report = new_report(placement)
-    try:
-        if kernels:
-            say("Timing the kernels")
-            report.kernels += time_kernels(placement)
-        for name, workload in workloads.items():
-            say(f"Running {name}")
-            modes = choice.modes(workload)
-            for result in measure_modes(name, workload, modes, report.ceilings, extras, requests):
-                report.results.append(result)
-    finally:
-        # What was measured before a failure is kept.
-        if report.results or report.kernels:
-            _show(report)
-            if output_json:
-                write_json(output_json, report)
-    if plot:
-        save_plot(report, plot)
-
-
-def _show(report: Report) -> None:
+def show(report: Report) -> None:
     out = report_console()
     out.print(
         f"{report.device}: copies {report.ceilings.bytes_per_s / 1e9:,.0f} GB/s, "
@@ -77,6 +33,7 @@ def _show(report: Report) -> None:
             "over\nfloor",
             "cache\nread",
             "peak\ncache",
+            "peak\nrows",
             "peak\nGiB",
         ]
         rows = (
@@ -90,12 +47,13 @@ def _show(report: Report) -> None:
                 f"{result.floor_ratio:.2f}x",
                 f"{result.kv_read_fraction:.0%}",
                 number(result.peak_row_tokens),
+                number(result.peak_running_rows),
                 number(result.peak_memory_bytes, 1, 2**30),
             ]
             for result in report.results
         )
         out.print(table(["workload", "mode"], figures, rows))
-        out.print("Peak cache is of one row, in tokens.")
+        out.print("Peak cache is of one row, in tokens. Peak rows are those that ran at once.")
     for result in report.results:
         if result.tokens_per_round:
             cost = f" in {result.ms_per_round:.1f} ms" if result.ms_per_round else ""

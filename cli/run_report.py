@@ -34,7 +34,7 @@ def show_survey(found: "Survey") -> None:
     say(f"Output tokens: at most {found.most_output_tokens:,}")
     say(
         f"Cache needed: {cache(found.least_cache)} for the longest row; "
-        f"at most {cache(found.ample_cache)} for {found.request_slots:,} at once"
+        f"at most {cache(found.ample_cache)} for {found.max_seqs:,} at once"
     )
 
 

@@ -41,15 +41,14 @@ def cached(tensor: Tensor, scales: Tensor | None, index: Any, dtype: torch.dtype
     return decode(tensor[index]).to(dtype).mul_(scales[index])
 
 
-def quantize_linear(layer: Linear, peaks: Tensor | None = None) -> Linear:
-    """One scale for each output. Codes have exponents, so finer scales would gain nothing.
+def quantize_outputs(weight: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes, and one scale for each output. Codes have exponents, so finer would gain nothing.
 
-    peaks: [out, 1], each row's largest magnitude, if the layer holds only some of the inputs
+    peaks: [out, 1], the largest magnitude in each row of the whole matrix
     """
-    peaks = layer.weight.abs().amax(-1, keepdim=True) if peaks is None else peaks
     scales = peaks.float() / LARGEST
     scales = scales.clamp_(min=1e-20).bfloat16().float()  # exact in the type that applies them
-    return Linear(encode(layer.weight, scales), layer.bias, scales, layer.weight.shape[-1])
+    return encode(weight, scales), scales
 
 
 def widened(layer: Linear, dtype: torch.dtype) -> Linear:

@@ -133,7 +133,7 @@ class ScoreState:
 class Norm:
     """LayerNorm when it has a bias, RMSNorm when it has none."""
 
-    weight: Tensor  # [width]
+    weight: Tensor  # [width]; RMSNorm's may be float32 whatever the model's type
     bias: Tensor | None  # [width]
     eps: float
 

@@ -1,56 +1,67 @@
 """What a pass through a decoder reads, multiplies and holds."""
 
 import math
+from collections.abc import Iterator
 
-from ..kernels.layout import Linear
 from .decoder import Decoder
+from .spec import ExpertsSpec, LayerSpec, MixerSpec
+from .weights.format import Size
 
 
-def _bytes(layer: Linear) -> int:
-    scales = 0 if layer.scales is None else layer.scales.nbytes
-    return layer.weight.numel() * layer.weight.element_size() + scales
-
-
-def _weights(layer: Linear) -> int:
-    """An FP8 weight is a byte, however a back end has packed them."""
-    return layer.weight.numel() * (1 if layer.scales is None else layer.weight.element_size())
-
-
-def _expert_share(decoder: Decoder, tokens: float) -> float:
-    """Of a layer's experts, those that some token goes to, if all are equally likely."""
-    experts = decoder.config.experts
-    return 1 - (1 - experts.routing.chosen / experts.count) ** tokens if experts else 0.0
+def _matrices(decoder: Decoder, tokens: float) -> Iterator[tuple[Size, float]]:
+    """Each with the share of it that so many tokens use, if all experts are equally likely."""
+    for layer, spec in zip(decoder.layers, decoder.config.layers, strict=True):
+        yield from ((size, 1.0) for size in layer.mixer.sizes + layer.mlp.sizes)
+        if isinstance(experts := spec.mlp, ExpertsSpec):
+            share = 1 - (1 - experts.routing.chosen / experts.count) ** tokens
+            yield from ((size, share) for size in layer.mlp.expert_sizes)
 
 
 def layer_bytes(decoder: Decoder, tokens: float = math.inf) -> float:
     """Of all the layers' matrices that a step of this many tokens reads."""
-    routed = sum(map(_bytes, decoder.stacks)) * _expert_share(decoder, tokens)
-    return sum(map(_bytes, decoder.products)) + routed
+    return sum(size.nbytes * share for size, share in _matrices(decoder, tokens))
 
 
 def step_bytes(decoder: Decoder, tokens: float = math.inf) -> float:
     """Those and the output head."""
-    return layer_bytes(decoder, tokens) + _bytes(decoder.head)
+    return layer_bytes(decoder, tokens) + decoder.vocabulary.head.size.nbytes
+
+
+def held_bytes(decoder: Decoder) -> float:
+    """Of all the weights."""
+    vocabulary = decoder.vocabulary
+    return step_bytes(decoder) + (0 if vocabulary.is_tied else vocabulary.embedding.nbytes)
 
 
 def token_weights(decoder: Decoder) -> float:
     """The weights that one token is multiplied by, in all layers."""
-    routed = sum(map(_weights, decoder.stacks)) * _expert_share(decoder, 1)
-    return sum(map(_weights, decoder.products)) + routed
+    return sum(size.weights * share for size, share in _matrices(decoder, 1))
+
+
+def attention_channels(mixer: MixerSpec) -> int:
+    """Multiply-adds for a query and a key in prefill, over all heads."""
+    return mixer.heads * (mixer.query_dim + mixer.value_dim)
 
 
 def activation_bytes(decoder: Decoder) -> int:
     """A bound on what one token holds at once during a pass."""
-    config = decoder.config
-    widths = 3 * config.mlp + 6 * config.hidden + 4 * config.heads * config.head_dim
-    if experts := config.experts:  # a layer's parts are held while the next one makes its own
-        widths += experts.routing.chosen * (experts.width + 2 * config.hidden)
-    if indexer := config.indexer:
-        widths += 2 * indexer.heads * indexer.dim + 4 * indexer.tokens
-    return widths * decoder.dtype.itemsize
+    hidden = decoder.config.hidden
+
+    def channels(layer: LayerSpec) -> int:
+        mixer, mlp = layer.mixer, layer.mlp
+        total = 6 * hidden + 4 * mixer.heads * mixer.cache.keys.width + 4 * (mixer.top_tokens or 0)
+        if mixer.indexer:
+            total += 2 * mixer.indexer.heads * mixer.indexer.dim
+        if not isinstance(mlp, ExpertsSpec):
+            return total + 3 * mlp.width
+        # A layer's parts are held while the next one makes its own.
+        total += mlp.routing.chosen * (mlp.width + 2 * hidden)
+        return total + (3 * mlp.shared.width if mlp.shared else 0)
+
+    return max(map(channels, decoder.config.layers)) * decoder.dtype.itemsize
 
 
-def widening_bytes(decoder: Decoder) -> int:
-    """Of the largest FP8 matrix, once a long prefill has widened it."""
-    quantized = (_weights(layer) for layer in decoder.products if layer.scales is not None)
-    return max(quantized, default=0) * decoder.dtype.itemsize
+def unpacked_weight_bytes(decoder: Decoder) -> int:
+    """Of the largest quantised matrix, once a long prefill has unpacked it."""
+    sizes = (size for layer in decoder.layers for size in layer.mixer.sizes + layer.mlp.sizes)
+    return max((size.weights for size in sizes if size.unpacks), default=0) * decoder.dtype.itemsize

@@ -3,98 +3,95 @@
 import torch
 from torch import Tensor
 
+from ..kernels.layout import Norm
 from .batch import Batch
+from .layers.attention import Attention
 from .layers.grouped import GroupedAttention
-from .layers.latent import Forms, LatentAttention
+from .layers.latent import LatentAttention
 from .layers.mlp import Mixture, Mlp
 from .layers.vocabulary import Vocabulary
-from .loader import Loader
+from .spec import AttentionSpec, ExpertsSpec, LatentAttentionSpec, LayerSpec
+from .weights.loader import Loader
+
+MIXERS = {AttentionSpec: GroupedAttention, LatentAttentionSpec: LatentAttention}
 
 
 class Layer:
-    def __init__(self, load: Loader, index: int) -> None:
-        config, names = load.config, load.names
+    def __init__(self, load: Loader, spec: LayerSpec, index: int) -> None:
+        hidden, names = load.config.hidden, load.names
         at = f"{names.root}{names.layer}.{index}."
-        self.attention_norm = load.norm(at + names.attention_norm, config.hidden)
-        self.attention = (LatentAttention if config.latent else GroupedAttention)(load, at, index)
-        self.mlp_norm = load.norm(at + names.mlp_norm, config.hidden)
-        if config.experts and index in config.experts.layers:
-            self.mlp = Mixture(load, at + "mlp.", config.experts)
+
+        def output_norm(name: str | None) -> Norm | None:
+            return load.norm(at + name, hidden) if name else None
+
+        self.mixer_norm = load.norm(at + names.mixer_norm, hidden)
+        self.mixer: Attention = MIXERS[type(spec.mixer)](load, at, spec.mixer, index)
+        self.mixer_output_norm = output_norm(names.mixer_output_norm)
+        self.mlp_norm = load.norm(at + names.mlp_norm, hidden)
+        if isinstance(spec.mlp, ExpertsSpec):
+            self.mlp = Mixture(load, at + "mlp.", spec.mlp)
         else:
-            self.mlp = Mlp(load, [at + name for name in names.up], at + names.down, config.mlp)
+            self.mlp = Mlp(load, [at + name for name in names.up], at + names.down, spec.mlp)
+        self.mlp_output_norm = output_norm(names.mlp_output_norm)
 
 
 class Decoder:
     def __init__(self, load: Loader) -> None:
         config, names = load.config, load.names
-        self.kernels, self.ranks = load.kernels, load.ranks
+        self.kernels, self.ranks, self.format = load.kernels, load.ranks, load.format
         self.config = config.of_one_rank(self.ranks.size)
-        self._head_copies = max(1, self.ranks.size // config.kv_heads)
-        self._vocabulary = Vocabulary(load)
-        self.embedding, self.head = self._vocabulary.embedding, self._vocabulary.head
-        self.device: torch.device = self.embedding.device
-        self.dtype: torch.dtype = self.embedding.dtype
-        self._angles = self._positions = None
-        if config.rope:
-            self._angles = config.rope.table(config.context, self.device)
-        else:
-            self._positions = load.plain(
-                names.root + names.positions, config.context, config.hidden
-            )
-        self._layers = [Layer(load, index) for index in range(config.layers)]
+        self.vocabulary = Vocabulary(load)
+        self.device: torch.device = self.vocabulary.embedding.device
+        self.dtype = load.dtype
+        ropes = dict.fromkeys(mixer.rope for mixer in config.mixers if mixer.rope)
+        self._angles = {rope: rope.table(config.context, self.device) for rope in ropes}
+        self._positions = None
+        if names.positions:
+            table = load.plain(names.root + names.positions, config.context, config.hidden)
+            self._positions = table.values
+        self.layers = [Layer(load, spec, index) for index, spec in enumerate(config.layers)]
         self._final_norm = load.norm(names.root + names.final_norm, config.hidden)
-        # The layers' matrices: those that every token goes through, and the stacks of experts.
-        self.products = [p for x in self._layers for p in x.attention.products + x.mlp.products]
-        self.stacks = [stack for layer in self._layers for stack in layer.mlp.stacks]
 
     def forward(self, batch: Batch) -> Tensor | None:
         """Extend the cache; return final states [R, hidden], or None if no row needs logits."""
-        kernels = self.kernels
-        residual = self._vocabulary.embed(batch.tokens)
+        kernels, positions = self.kernels, batch.positions
+        residual = self.vocabulary.embed(batch.tokens)
         if self._positions is not None:
-            residual += self._positions.index_select(0, batch.positions)
-        angles = None if self._angles is None else self._angles.index_select(0, batch.positions)
+            residual += self._positions.index_select(0, positions)
+        angles = {rope: table.index_select(0, positions) for rope, table in self._angles.items()}
 
-        update = None  # the last block's output, which the next norm adds to the residual
-        for layer in self._layers:
-            normed = kernels.add_norm(residual, update, layer.attention_norm)
-            queries = layer.attention.write(normed, angles, batch.reader)
+        update = update_norm = None  # the last MLP's output, which the next norm adds on its way
+        for layer in self.layers:
+            mixer, is_last = layer.mixer, layer is self.layers[-1]
+            normed = kernels.add_norm(residual, update, layer.mixer_norm, update_norm)
+            query = mixer.write(normed, mixer.rope and angles[mixer.rope], batch.cache)
+            batch.cache.observe(mixer, query)
             # Past the last layer's keys and values, only the rows that need logits matter.
-            is_last = layer is self._layers[-1]
             if is_last and len(batch.logit_rows) == 0:
                 return None
-            attended = layer.attention.attend(queries, batch.reader, is_last)
+            attended = batch.cache.attend(mixer, query, is_last)
             if is_last:
                 attended = attended.index_select(0, batch.logit_rows)
                 residual = residual.index_select(0, batch.logit_rows)
-            update = self._after_attention(layer, residual, attended.flatten(1))
-        return kernels.add_norm(residual, update, self._final_norm)
+            update = self._after_mixer(layer, residual, attended.flatten(1))
+            update_norm = layer.mlp_output_norm
+        return kernels.add_norm(residual, update, self._final_norm, update_norm)
 
     def logits(self, states: Tensor) -> Tensor:
         """[R, vocabulary]"""
-        return self._vocabulary.logits(states)
+        return self.vocabulary.logits(states)
 
-    def whole_groups(self, q: Tensor) -> Tensor:
-        """Queries [..., Hq, D] with those of the ranks that cache the same KV head.
+    def empty(self, *shape: int) -> Tensor:
+        """In the model's type, on its device."""
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-        A group chooses its blocks and its survivors together, however the ranks divide it.
-        """
-        return self.ranks.joined(q, -2, self._head_copies)
-
-    def against_keys(self, q: Tensor, layers: range) -> Tensor:
-        """Rotated queries [layers, T, Hq, D], in the form that multiplies cached keys."""
-        attentions = [self._layers[layer].attention for layer in layers]
-        forms = [each.forms for each in attentions if isinstance(each, LatentAttention)]
-        return self.whole_groups(torch.stack(list(map(Forms.absorb, forms, q))) if forms else q)
-
-    def _after_attention(self, layer: Layer, residual: Tensor, attended: Tensor) -> Tensor:
-        """Add attention's output to the residual; return the MLP's, in parts [S, T, hidden]."""
-        kernels = self.kernels
-        projected = kernels.linear_in_parts(attended, layer.attention.out)
-        projected = self.ranks.summed(projected, self.dtype)
+    def _after_mixer(self, layer: Layer, residual: Tensor, attended: Tensor) -> Tensor:
+        """Add the mixer's output to the residual; return the MLP's, in parts [S, T, hidden]."""
+        projected = self.ranks.summed(layer.mixer.out.in_parts(attended), self.dtype)
         if self.config.parallel_residual:
-            normed = kernels.add_norm(residual, None, layer.mlp_norm)
+            normed = self.kernels.add_norm(residual, None, layer.mlp_norm)
             residual += projected.sum(0)
         else:
-            normed = kernels.add_norm(residual, projected, layer.mlp_norm)
+            norms = layer.mlp_norm, layer.mixer_output_norm
+            normed = self.kernels.add_norm(residual, projected, *norms)
         return self.ranks.summed(layer.mlp.forward(normed), self.dtype)

@@ -9,11 +9,14 @@ from ..kernels.backend import Kernels
 from .checkpoint import Checkpoint
 from .config import DecoderConfig
 from .decoder import Decoder
-from .families import Names, parse_config
-from .loader import Loader
+from .families import parse_config, text_config
+from .names import Names
 from .ranks import ALONE, Ranks
-from .tensors import random_tensors, stored_tensors
 from .tokenizer import Tokenizer
+from .weights.choice import running_format
+from .weights.format import WeightFormat
+from .weights.loader import Loader
+from .weights.tensors import RandomTensors, StoredTensors
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Outline:
     checkpoint: Checkpoint | None  # a shape has none, and gets seeded random weights
     config: DecoderConfig
     names: Names
+    stored_format: WeightFormat
     device: torch.device
     dtype: torch.dtype
     tokenizer: Tokenizer | None
@@ -34,23 +38,31 @@ class Outline:
 
     @staticmethod
     def read(checkpoint: Checkpoint, device: torch.device, dtype: str) -> "Outline":
-        stored = checkpoint.read_json("config.json", required=True)
-        layout = *parse_config(stored), device, _choose_dtype(dtype, stored, device)
+        stored = text_config(checkpoint.read_json("config.json", required=True))
+        outline = Outline.of_shape(checkpoint.name, stored, device, dtype)
         tokenizer = Tokenizer(checkpoint)
         generation_config = checkpoint.read_json("generation_config.json")
         ends = _token_set(
             stored.get("eos_token_id"), generation_config.get("eos_token_id"), tokenizer.end_token
         )
-        ids = min(layout[0].vocabulary, tokenizer.size)
-        return Outline(
-            checkpoint.name, checkpoint, *layout, tokenizer, ends, generation_config, ids
+        return replace(
+            outline,
+            checkpoint=checkpoint,
+            tokenizer=tokenizer,
+            end_tokens=ends,
+            generation_config=generation_config,
+            vocabulary=min(outline.vocabulary, tokenizer.size),
         )
 
     @staticmethod
     def of_shape(name: str, stored: dict[str, Any], device: torch.device, dtype: str) -> "Outline":
         """`stored` stands for a config.json."""
-        layout = *parse_config(stored), device, _choose_dtype(dtype, stored, device)
-        return Outline(name, None, *layout, None, frozenset(), {}, layout[0].vocabulary)
+        stored = text_config(stored)
+        config, names, weights = parse_config(stored)
+        placed = device, _choose_dtype(dtype, stored, device)
+        return Outline(
+            name, None, config, names, weights, *placed, None, frozenset(), {}, config.vocabulary
+        )
 
 
 @dataclass(frozen=True)
@@ -59,16 +71,20 @@ class Model(Outline):
 
     @classmethod
     def load(
-        cls, outline: Outline, kernels: Kernels, quantizes: bool = False, ranks: Ranks = ALONE
+        cls,
+        outline: Outline,
+        kernels: Kernels,
+        quantization: str | None = None,
+        ranks: Ranks = ALONE,
     ) -> Self:
         """Of several ranks, this one's share. Its config then counts only its own heads."""
         config, names, device = outline.config, outline.names, outline.device
         if outline.checkpoint:
-            source = stored_tensors(outline.checkpoint.weight_files(), names, device)
+            tensors = StoredTensors(outline.checkpoint.weight_files(), names, device)
         else:
-            source = random_tensors(device)
-        loader = Loader(config, names, source, kernels, outline.dtype, quantizes, ranks)
-        decoder = Decoder(loader)
+            tensors = RandomTensors(device)
+        weights = running_format(outline.stored_format, quantization)
+        decoder = Decoder(Loader(config, names, tensors, weights, kernels, outline.dtype, ranks))
         return cls(**vars(replace(outline, config=decoder.config)), decoder=decoder)
 
 

@@ -11,7 +11,7 @@ from .. import fp8
 from ..layout import Mask, PagedKV, Queries, Selection
 
 MOST_LOGITS = 1 << 17  # that decoding works on at once
-PART_QUERIES = 128  # whose logits `attend_in_part` holds at once
+PART_QUERIES = 128  # whose logits are held at once, where PyTorch's fused attention cannot serve
 
 
 def prefill(
@@ -36,6 +36,7 @@ def extend(
     out: Tensor,
     scale: float,
     window: int | None = None,
+    cap: float | None = None,
     causal: bool = True,
     mask: Mask | None = None,
 ) -> None:
@@ -48,7 +49,7 @@ def extend(
         tokens = torch.arange(begin, kv_len, device=q.device)
         rows = _cache_rows(kv, kv.table[request_slot][None, None], kv.page_size, tokens[None, None])
         k, v = _gather(kv, rows, q.dtype)
-        is_triangle = causal and prefix == 0 and not window and not mask
+        is_triangle = causal and prefix == 0 and not (window or cap or mask)
         visible = None
         if not is_triangle:
             visible = torch.ones(count, kv_len - begin, dtype=torch.bool, device=q.device)
@@ -60,14 +61,17 @@ def extend(
                 lines = mask.visible[int(mask.starts[index]) :][: count * kv_len]
                 visible &= lines.view(count, kv_len)[:, begin:]
         heads_first = q[None, row : row + count].transpose(1, 2)
-        attended = F.scaled_dot_product_attention(
-            heads_first, k, v, visible, is_causal=is_triangle, scale=scale, enable_gqa=True
-        )
+        if cap and visible is not None:
+            attended = _capped_attention(heads_first, k, v, visible, scale, cap)
+        else:
+            attended = F.scaled_dot_product_attention(
+                heads_first, k, v, visible, is_causal=is_triangle, scale=scale, enable_gqa=True
+            )
         out[row : row + count] = attended[0].transpose(0, 1)
 
 
 def attend_in_part(
-    q: Tensor, kv: PagedKV, queries: Queries, scale: float, causal: bool
+    q: Tensor, kv: PagedKV, queries: Queries, scale: float, causal: bool, cap: float | None = None
 ) -> tuple[Tensor, Tensor]:
     columns = (queries.first_rows, queries.counts, queries.request_slots, queries.kv_lens)
     row, count, request_slot, kv_len = map(int, columns)
@@ -78,6 +82,7 @@ def attend_in_part(
     outputs, log_sums = [], []
     for first in range(0, count, PART_QUERIES):
         logits = torch.einsum("thgd,hld->thgl", grouped[first : first + PART_QUERIES], k)
+        logits = _capped(logits, cap)
         if causal:
             own = tokens[kv_len - count + first :][: len(logits), None, None, None]
             logits.masked_fill_(tokens > own, -torch.inf)
@@ -87,35 +92,44 @@ def attend_in_part(
 
 
 def short_pass(
-    q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, window: int | None = None
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    out: Tensor,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
 ) -> None:
-    extend(q, kv, queries, out, scale, window)
+    extend(q, kv, queries, out, scale, window, cap)
 
 
 def decode(
-    q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, window: int | None = None
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    out: Tensor,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
 ) -> None:
     ends = queries.kv_lens
     lengths = ends.clamp(max=window) if window else ends
-    _decode(
-        q,
-        kv,
-        queries,
-        out,
-        scale,
-        kv.table[queries.request_slots, None],
-        kv.page_size,
-        ends,
-        lengths,
-    )
+    pages = kv.table[queries.request_slots, None]
+    _decode(q, kv, queries, out, scale, cap, pages, kv.page_size, ends, lengths)
 
 
 def sparse_decode(
-    q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, selection: Selection
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    out: Tensor,
+    scale: float,
+    selection: Selection,
+    cap: float | None = None,
 ) -> None:
     size = selection.block_size
     lengths = selection.kept * size - (-queries.kv_lens) % size
-    _decode(q, kv, queries, out, scale, selection.blocks, size, lengths, lengths)
+    _decode(q, kv, queries, out, scale, cap, selection.blocks, size, lengths, lengths)
 
 
 def _decode(
@@ -124,6 +138,7 @@ def _decode(
     queries: Queries,
     out: Tensor,
     scale: float,
+    cap: float | None,
     units: Tensor,
     unit_size: int,
     ends: Tensor,
@@ -143,11 +158,28 @@ def _decode(
         rows = rows.repeat_interleave(group, 1)  # [B, Hq, L]
         own = queries.first_rows[members]
         logits = _row_products((q[own] * scale).flatten(0, 1), keys, rows.flatten(0, 1))
-        weights = logits.view_as(rows).masked_fill_(tokens >= end, -torch.inf).softmax(-1)
+        logits = _capped(logits.view_as(rows), cap)
+        weights = logits.masked_fill_(tokens >= end, -torch.inf).softmax(-1)
         sums = F.embedding_bag(
             rows.flatten(0, 1), values, mode="sum", per_sample_weights=weights.flatten(0, 1)
         )
         out[own] = sums.unflatten(0, (len(own), -1))
+
+
+def _capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _capped_attention(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, cap: float
+) -> Tensor:
+    """[1, Hq, T, Dv], from q [1, Hq, T, D], k and v [1, Hkv, L, D], and visible [T, L]."""
+    grouped, parts = q.unflatten(1, (k.shape[1], -1)), []
+    for some, seen in zip(grouped.split(PART_QUERIES, 3), visible.split(PART_QUERIES), strict=True):
+        logits = _capped((some @ k[:, :, None].mT).float().mul_(scale), cap)
+        weights = logits.masked_fill_(~seen, -torch.inf).softmax(-1).masked_fill_(~seen, 0)
+        parts.append(weights.to(v.dtype) @ v[:, :, None])
+    return torch.cat(parts, 3).flatten(1, 2)
 
 
 def _gather(kv: PagedKV, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -47,9 +47,12 @@ def rotate_and_cache_row(
     _store(k, kv.k, kv.k_scales, slots)
 
 
-def add_norm(residual: Tensor, parts: Tensor | None, norm: Norm) -> Tensor:
+def add_norm(
+    residual: Tensor, parts: Tensor | None, norm: Norm, update_norm: Norm | None = None
+) -> Tensor:
     if parts is not None:
-        residual += parts[0] if len(parts) == 1 else parts.sum(0)
+        update = parts[0] if len(parts) == 1 else parts.sum(0)
+        residual += _normalized(update, update_norm) if update_norm else update
     return _normalized(residual, norm)
 
 
@@ -92,7 +95,8 @@ def _store(rows: Tensor, tensor: Tensor, scales: Tensor | None, slots: Tensor) -
 
 def _normalized(x: Tensor, norm: Norm) -> Tensor:
     if norm.bias is None:
-        return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+        wide = x.to(norm.weight.dtype)
+        return F.rms_norm(wide, norm.weight.shape, norm.weight, norm.eps).to(x.dtype)
     return F.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
 
 

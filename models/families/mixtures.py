@@ -1,13 +1,14 @@
 """How config.json reads for the families with experts: DeepSeek's, GLM's and Qwen3's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from ...kernels.layout import Routing
-from ..config import DecoderConfig, Experts, Indexer, Latent
+from ..config import DecoderConfig
 from ..errors import CheckpointError
-from ..layers.rope import yarn_logit_gain
-from .plain import Json, llama
+from ..rope import Rope, yarn_logit_gain
+from ..spec import ExpertsSpec, IndexerSpec, LatentAttentionSpec
+from .plain import FULL, Json, decoder_of, layer_types, mlp_of, qwen
 
 # What transformers assumes where config.json is silent.
 V2_DEFAULTS = {"first_k_dense_replace": 0, "routed_scaling_factor": 1.0, "topk_method": "greedy"}
@@ -16,11 +17,12 @@ LITE_DEFAULTS = {"first_k_dense_replace": 1, "rms_norm_eps": 1e-5}
 
 
 def deepseek_v2(config: Json) -> DecoderConfig:
-    return _deepseek(V2_DEFAULTS | config, _v2_routing, interleaved=True)
+    return _deepseek(V2_DEFAULTS | config, _v2_routing, _latent_layers(config, interleaved=True))
 
 
 def deepseek_v3(config: Json) -> DecoderConfig:
-    return _deepseek(V3_DEFAULTS | config, _v3_routing, bool(config.get("rope_interleave", True)))
+    mixers = _latent_layers(config, bool(config.get("rope_interleave", True)))
+    return _deepseek(V3_DEFAULTS | config, _v3_routing, mixers)
 
 
 def glm4_moe_lite(config: Json) -> DecoderConfig:
@@ -41,19 +43,17 @@ def glm_moe_dsa(config: Json) -> DecoderConfig:
 
 
 def qwen3_moe(config: Json) -> DecoderConfig:
-    base = llama(config)
-    window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     step, plain = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
-    experts = Experts(
+    experts = ExpertsSpec(
         count=config.get("num_local_experts") or config["num_experts"],
         width=config["moe_intermediate_size"],
-        shared_width=0,
+        activation=mlp_of(config).activation,
         routing=Routing(
             config["num_experts_per_tok"], normalized=bool(config.get("norm_topk_prob"))
         ),
-        layers=tuple(at for at in range(base.layers) if at not in plain and (at + 1) % step == 0),
     )
-    return replace(base, windows=(window,) * base.layers, qk_norm=True, experts=_checked(experts))
+    layers = [at for at in range(step - 1, config["num_hidden_layers"], step) if at not in plain]
+    return _with_experts(qwen(config, first_sliding=0, qk_norm=True), experts, layers)
 
 
 def _v2_routing(config: Json) -> Routing:
@@ -78,54 +78,58 @@ def _v3_routing(config: Json) -> Routing:
     )
 
 
+def _latent_layers(config: Json, interleaved: bool, kind: str = FULL) -> list[LatentAttentionSpec]:
+    nope_dim, rope_dim = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    latent = LatentAttentionSpec(
+        heads=config["num_attention_heads"],
+        rank=config["kv_lora_rank"],
+        query_rank=config["q_lora_rank"],
+        nope_dim=nope_dim,
+        rope_dim=rope_dim,
+        value_dim=config["v_head_dim"],
+        scale=(nope_dim + rope_dim) ** -0.5 * yarn_logit_gain(config),
+        rope=Rope.from_config(config, rope_dim),
+        interleaved=interleaved,
+        bias=config.get("attention_bias", False),
+    )
+    types = layer_types(config, config["num_hidden_layers"], lambda layer: kind, {FULL, kind})
+    return [latent] * len(types)
+
+
 def _deepseek(
-    config: Json, parse_routing: Callable[[Json], Routing], interleaved: bool
+    config: Json, parse_routing: Callable[[Json], Routing], mixers: list[LatentAttentionSpec]
 ) -> DecoderConfig:
     if config.get("moe_layer_freq", 1) != 1:
         raise CheckpointError("a moe_layer_freq other than 1 is not supported")
-    latent = Latent(
-        rank=config["kv_lora_rank"],
-        query_rank=config["q_lora_rank"],
-        nope_dim=config["qk_nope_head_dim"],
-        rope_dim=config["qk_rope_head_dim"],
-        value=config["v_head_dim"],
-        interleaved=interleaved,
-    )
-    base = llama(config | {"head_dim": latent.rope_dim})
-    layers = range(config["first_k_dense_replace"], base.layers)
+    base, mlp = decoder_of(config, mixers), mlp_of(config)
+    layers = range(config["first_k_dense_replace"], len(mixers))
     if kinds := config.get("mlp_layer_types"):
-        layers = _layers_of(kinds, base.layers, "mlp_layer_types", ("sparse",), ("dense",))
-    experts = None
-    if layers:
-        count, width = config["n_routed_experts"], config["moe_intermediate_size"]
-        shared = width * (config["n_shared_experts"] or 0)
-        experts = _checked(Experts(count, width, shared, parse_routing(config), tuple(layers)))
-    scale = (latent.nope_dim + latent.rope_dim) ** -0.5 * yarn_logit_gain(config)
-    return replace(
-        base,
-        kv_heads=1,
-        head_dim=latent.rank + latent.rope_dim,
-        scales=(scale,) * base.layers,
-        latent=latent,
-        experts=experts,
-    )
+        layers = _layers_of(kinds, len(mixers), "mlp_layer_types", ("sparse",), ("dense",))
+    if not layers:
+        return base
+    count, width = config["n_routed_experts"], config["moe_intermediate_size"]
+    shared = config["n_shared_experts"]
+    shared = replace(mlp, width=width * shared) if shared else None
+    experts = ExpertsSpec(count, width, mlp.activation, parse_routing(config), shared)
+    return _with_experts(base, experts, layers)
 
 
 def _indexed(config: Json, kinds: list[str] | str, interleaved: bool) -> DecoderConfig:
-    base = deepseek_v3(config | {"rope_interleave": True})
-    layers = _layers_of(kinds, base.layers, "indexer_types", ("full", "F"), ("shared", "S"))
-    if 0 not in layers:
+    mixers = _latent_layers(config, interleaved=True, kind="deepseek_sparse_attention")
+    owners = _layers_of(kinds, len(mixers), "indexer_types", ("full", "F"), ("shared", "S"))
+    if 0 not in owners:
         raise CheckpointError("the first layer shares an indexer, but none comes before it")
     if not config["q_lora_rank"]:
         raise CheckpointError("the indexer needs a q_lora_rank")
-    sizes = (
-        config["index_n_heads"],
-        config["index_head_dim"],
-        min(config["index_topk"], base.context),
-    )
-    if min(sizes) < 1 or config["index_head_dim"] < config["qk_rope_head_dim"]:
+    indexer = IndexerSpec(config["index_n_heads"], config["index_head_dim"], interleaved)
+    tokens = min(config["index_topk"], mixers[0].rope.context)
+    if min(indexer.heads, tokens) < 1 or indexer.dim < config["qk_rope_head_dim"]:
         raise CheckpointError("index_n_heads, index_head_dim or index_topk is too small")
-    return replace(base, indexer=Indexer(*sizes, layers, interleaved))
+    mixers = [
+        replace(mixer, top_tokens=tokens, indexer=indexer if at in owners else None)
+        for at, mixer in enumerate(mixers)
+    ]
+    return _deepseek(V3_DEFAULTS | config, _v3_routing, mixers)
 
 
 def _layers_of(
@@ -140,7 +144,9 @@ def _layers_of(
     return tuple(at for at in range(layers) if kinds[at] in wanted)
 
 
-def _checked(experts: Experts) -> Experts:
+def _with_experts(
+    base: DecoderConfig, experts: ExpertsSpec, layers: Container[int]
+) -> DecoderConfig:
     routing = experts.routing
     size, left_over = divmod(experts.count, routing.groups)
     is_ranked = routing.sigmoid and routing.kept_groups < routing.groups
@@ -150,4 +156,5 @@ def _checked(experts: Experts) -> Experts:
             f"{routing.chosen} of {experts.count} experts cannot be chosen from "
             f"{routing.kept_groups} of {routing.groups} equal groups"
         )
-    return experts
+    specs = (replace(x, mlp=experts) if at in layers else x for at, x in enumerate(base.layers))
+    return replace(base, layers=tuple(specs))

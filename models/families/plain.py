@@ -1,15 +1,18 @@
 """How config.json reads for the families that have grouped attention and one MLP."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from ...kernels.layout import Activation
 from ..config import DecoderConfig
 from ..errors import CheckpointError
-from ..layers.rope import Rope, rope_options
+from ..rope import Rope, rope_options
+from ..spec import AttentionSpec, LayerSpec, MixerSpec, MlpSpec
 
 Json = dict[str, Any]
 
+FULL, SLIDING = "full_attention", "sliding_attention"
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -21,97 +24,129 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def _activation(name: str) -> Activation:
+def activation_of(name: str) -> Activation:
     if name not in ACTIVATIONS:
         raise CheckpointError(f"activation {name!r} is not supported")
     return ACTIVATIONS[name]
 
 
-def llama(config: Json) -> DecoderConfig:
-    heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
-    head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    context, theta = config["max_position_embeddings"], config.get("rope_theta", 10_000.0)
-    rope = Rope.from_config(config, head_dim, context, theta)
+def layer_types(
+    config: Json, layers: int, usual: Callable[[int], str], known: Iterable[str] = (FULL, SLIDING)
+) -> list[str]:
+    """The config's own list, or else what is `usual` for each layer of this family."""
+    if not (types := config.get("layer_types")):
+        return list(map(usual, range(layers)))
+    if unknown := set(types) - set(known):
+        raise CheckpointError(f"layer type {unknown.pop()!r} is not supported")
+    if len(types) < layers:
+        raise CheckpointError(f"layer_types has {len(types)} entries, for {layers} layers")
+    return types[:layers]
+
+
+def windows_of(
+    config: Json, layers: int, slides: Callable[[int], bool] = lambda layer: False
+) -> list[int | None]:
+    """Each layer's window. `slides` tells which layers have one if the config does not."""
+    types = layer_types(config, layers, lambda layer: SLIDING if slides(layer) else FULL)
+    window = config["sliding_window"] if SLIDING in types else None
+    if window is not None and not (isinstance(window, int) and window > 0):
+        raise ValueError(f"sliding_window {window!r}")
+    return [window if kind == SLIDING else None for kind in types]
+
+
+def attention_of(config: Json, rope: Rope | None = None, **changes: Any) -> AttentionSpec:
+    heads, dim = config["num_attention_heads"], head_dim_of(config)
+    kv_heads, bias = config.get("num_key_value_heads") or heads, config.get("attention_bias", False)
+    rope = rope or Rope.from_config(config, dim)
+    usual = AttentionSpec(heads, kv_heads, dim, dim**-0.5, rope, qkv_bias=bias, out_bias=bias)
+    return replace(usual, **changes)
+
+
+def head_dim_of(config: Json) -> int:
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def mlp_of(config: Json) -> MlpSpec:
+    activation = activation_of(config.get("hidden_act", "silu"))
+    return MlpSpec(config["intermediate_size"], activation, bias=config.get("mlp_bias", False))
+
+
+def decoder_of(
+    config: Json, mixers: Iterable[MixerSpec], mlp: MlpSpec | None = None
+) -> DecoderConfig:
+    mlp = mlp or mlp_of(config)
+    layers = tuple(LayerSpec(mixer, mlp) for mixer in mixers)
+    stretched = [layer.mixer.rope.context for layer in layers if layer.mixer.rope]
     return DecoderConfig(
+        layers=layers,
         vocabulary=config["vocab_size"],
         hidden=config["hidden_size"],
-        mlp=config["intermediate_size"],
-        heads=heads,
-        kv_heads=config.get("num_key_value_heads") or heads,
-        head_dim=head_dim,
-        context=rope.context,
-        windows=(None,) * layers,
-        scales=(head_dim**-0.5,) * layers,
-        rope=rope,
-        activation=_activation(config.get("hidden_act", "silu")),
-        norm_eps=config.get("rms_norm_eps", 1e-6),
+        context=max([config["max_position_embeddings"], *stretched]),
         tied_head=config.get("tie_word_embeddings", False),
-        qkv_bias=config.get("attention_bias", False),
-        out_bias=config.get("attention_bias", False),
-        mlp_bias=config.get("mlp_bias", False),
+        norm_eps=config.get("rms_norm_eps", 1e-6),
     )
 
 
+def llama(
+    config: Json, slides: Callable[[int], bool] = lambda layer: False, **changes: Any
+) -> DecoderConfig:
+    """changes: to its attention, for the families that differ in little else"""
+    attention = attention_of(config, **changes)
+    windows = windows_of(config, config["num_hidden_layers"], slides)
+    return decoder_of(config, (replace(attention, window=window) for window in windows))
+
+
 def mistral(config: Json) -> DecoderConfig:
-    base = llama({"num_key_value_heads": 8} | config)
-    return replace(base, windows=(config.get("sliding_window", 4096),) * base.layers)
+    return llama({"num_key_value_heads": 8, "sliding_window": 4096} | config, lambda layer: True)
 
 
-def _qwen_windows(config: Json) -> tuple[int | None, ...]:
+def qwen(config: Json, first_sliding: int, **changes: Any) -> DecoderConfig:
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
-    if not config.get("layer_types"):
-        first = config.get("max_window_layers", 28)
-        return tuple(window if at >= first else None for at in range(config["num_hidden_layers"]))
-    by_type = {"full_attention": None, "sliding_attention": window}
-    if unknown := set(config["layer_types"]) - set(by_type):
-        raise CheckpointError(f"layer type {unknown.pop()!r} is not supported")
-    return tuple(by_type[kind] for kind in config["layer_types"])
+    return llama(config | {"sliding_window": window}, lambda at: at >= first_sliding, **changes)
 
 
 def qwen2(config: Json) -> DecoderConfig:
-    return replace(llama(config), windows=_qwen_windows(config), qkv_bias=True, out_bias=False)
+    return qwen(config, config.get("max_window_layers", 28), qkv_bias=True, out_bias=False)
 
 
 def qwen3(config: Json) -> DecoderConfig:
-    return replace(llama({"head_dim": 128} | config), windows=_qwen_windows(config), qk_norm=True)
+    return qwen({"head_dim": 128} | config, config.get("max_window_layers", 28), qk_norm=True)
 
 
 def gpt_neox(config: Json) -> DecoderConfig:
-    base = llama({"hidden_act": "gelu", "attention_bias": True} | config)
+    config = {"hidden_act": "gelu", "attention_bias": True} | config
     share = rope_options(config).get("partial_rotary_factor", config.get("rotary_pct", 0.25))
-    channels, theta = int(base.head_dim * share), config.get("rotary_emb_base", 10_000.0)
+    theta = {"rope_theta": config.get("rotary_emb_base", 10_000.0)}
+    rope = Rope.from_config(config | theta, int(head_dim_of(config) * share))
+    attention, windows = attention_of(config, rope), windows_of(config, config["num_hidden_layers"])
+    mixers = (replace(attention, window=window) for window in windows)
     return replace(
-        base,
-        rope=Rope.from_config(config, channels, config["max_position_embeddings"], theta),
+        decoder_of(config, mixers, replace(mlp_of(config), gated=False, bias=True)),
+        norm="layer",
         norm_eps=config.get("layer_norm_eps", 1e-5),
         parallel_residual=config.get("use_parallel_residual", True),
-        gated=False,
-        layer_norm=True,
-        mlp_bias=True,
     )
 
 
 def gpt2(config: Json) -> DecoderConfig:
-    hidden, heads, layers = config["n_embd"], config["n_head"], config["n_layer"]
-    scale = (hidden // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
-    by_depth = config.get("scale_attn_by_inverse_layer_idx", False)
+    hidden, heads = config["n_embd"], config["n_head"]
+    activation = activation_of(config.get("activation_function", "gelu_new"))
+    mlp = MlpSpec(config.get("n_inner") or 4 * hidden, activation, gated=False, bias=True)
+
+    def layer(index: int, window: int | None) -> LayerSpec:
+        scale = (hidden // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
+        scale /= index + 1 if config.get("scale_attn_by_inverse_layer_idx") else 1
+        sizes = heads, heads, hidden // heads
+        return LayerSpec(
+            AttentionSpec(*sizes, scale, None, window, qkv_bias=True, out_bias=True), mlp
+        )
+
     return DecoderConfig(
+        layers=tuple(layer(*each) for each in enumerate(windows_of(config, config["n_layer"]))),
         vocabulary=config["vocab_size"],
         hidden=hidden,
-        mlp=config.get("n_inner") or 4 * hidden,
-        heads=heads,
-        kv_heads=heads,
-        head_dim=hidden // heads,
         context=config["n_positions"],
-        windows=(None,) * layers,
-        scales=tuple(scale / (at + 1) if by_depth else scale for at in range(layers)),
-        rope=None,
-        activation=_activation(config.get("activation_function", "gelu_new")),
-        norm_eps=config.get("layer_norm_epsilon", 1e-5),
         tied_head=config.get("tie_word_embeddings", True),
-        gated=False,
-        layer_norm=True,
-        qkv_bias=True,
-        out_bias=True,
-        mlp_bias=True,
+        norm_eps=config.get("layer_norm_epsilon", 1e-5),
+        norm="layer",
     )

@@ -1,4 +1,4 @@
-"""What follows attention: one MLP, or a mixture of experts."""
+"""What follows the mixer: one MLP, or a mixture of experts."""
 
 from typing import Any
 
@@ -6,58 +6,58 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.layout import Linear
-from ..config import Experts
-from ..loader import Loader
+from ..spec import ExpertsSpec, MlpSpec
+from ..weights.format import Product, Size
+from ..weights.loader import Loader
 
 
 class Mlp:
-    stacks: tuple[Linear, ...] = ()
+    expert_sizes: tuple[Size, ...] = ()
 
-    def __init__(self, load: Loader, ups: list[str], down: str, width: int) -> None:
-        self._kernels, self._config = load.kernels, load.config
-        hidden, biased, own = load.config.hidden, load.config.mlp_bias, load.channels(width)
-        self._up = load.fused(*(load.linear(name, width, hidden, biased, own) for name in ups))
-        self._down = load.fused(load.linear(down, hidden, width, biased, columns=own))
-        self.products = [self._up, self._down]
+    def __init__(self, load: Loader, ups: list[str], down: str, spec: MlpSpec) -> None:
+        hidden, width, own = load.config.hidden, spec.width, load.channels(spec.width)
+        self._spec = spec
+        self._up = load.fused(*(load.projection(up, width, hidden, spec.bias, own) for up in ups))
+        self._down = load.fused(load.projection(down, hidden, width, spec.bias, columns=own))
+        self.sizes = [self._up.size, self._down.size]
 
     def forward(self, x: Tensor) -> Tensor:
         """Parts [S, T, hidden] whose sum is the output."""
-        kernels, config = self._kernels, self._config
-        inner = kernels.activated_linear(x, self._up, config.activation, config.gated)
-        return kernels.linear_in_parts(inner, self._down)
+        return self._down.in_parts(self._up.activated(x, self._spec.activation, self._spec.gated))
 
 
 class Mixture:
-    def __init__(self, load: Loader, at: str, sizes: Experts) -> None:
-        self._kernels, self._config = load.kernels, load.config
-        self._routing, hidden, count = sizes.routing, load.config.hidden, sizes.count
+    def __init__(self, load: Loader, at: str, spec: ExpertsSpec) -> None:
+        self._kernels, self._spec = load.kernels, spec
+        hidden, count = load.config.hidden, spec.count
         self._router = load.plain(at + "gate", count, hidden, torch.float32)
         self._bias = None
-        if sizes.routing.sigmoid:
-            self._bias = load.source(at + "gate.e_score_correction_bias", (count,), torch.float32)
+        if spec.routing.sigmoid:
+            name = at + "gate.e_score_correction_bias"
+            self._bias = load.tensors.read(name, (count,), torch.float32)
 
-        def stack(modules: tuple[str, ...], outputs: int, inputs: int, **cut: Any) -> Linear:
+        def stack(modules: tuple[str, ...], outputs: int, inputs: int, **cut: Any) -> Product:
             names = (f"{at}experts.{expert}.{name}" for expert in range(count) for name in modules)
             return load.fused(
-                *(load.linear(name, outputs, inputs, **cut) for name in names), experts=count
+                *(load.projection(name, outputs, inputs, **cut) for name in names), experts=count
             )
 
-        gated, own = ("gate_proj", "up_proj"), load.channels(sizes.width)
-        up = stack(gated, sizes.width, hidden, rows=own)
-        self.stacks = up, stack(("down_proj",), hidden, sizes.width, columns=own)
-        self.products = [Linear(self._router)]  # that every token goes through
+        gated, own = ("gate_proj", "up_proj"), load.channels(spec.width)
+        self._up = stack(gated, spec.width, hidden, rows=own)
+        self._down = stack(("down_proj",), hidden, spec.width, columns=own)
+        self.expert_sizes = self._up.size, self._down.size
+        self.sizes = [self._router.size]  # of the matrices that every token goes through
         self._shared = None
-        if sizes.shared_width:
+        if spec.shared:
             at += "shared_experts."
-            ups = [at + name for name in gated]
-            self._shared = Mlp(load, ups, at + "down_proj", sizes.shared_width)
-            self.products += self._shared.products
+            self._shared = Mlp(load, [at + name for name in gated], at + "down_proj", spec.shared)
+            self.sizes += self._shared.sizes
 
     def forward(self, x: Tensor) -> Tensor:
         """Parts [S, T, hidden] whose sum is the output."""
-        routes = self._kernels.route(F.linear(x.float(), self._router), self._routing, self._bias)
-        parts = self._kernels.mix_experts(x, *self.stacks, routes, self._config.activation)
+        logits = F.linear(x.float(), self._router.values)
+        routes = self._kernels.route(logits, self._spec.routing, self._bias)
+        parts = self._up.mixed(x, self._down, routes, self._spec.activation)
         if self._shared:
             shared = self._shared.forward(x)
             parts[0] += shared[0] if len(shared) == 1 else shared.sum(0)

@@ -1,10 +1,11 @@
 """The embedding and the output head. Ranks hold equal runs of the ids, the last padded with 0."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.layout import Linear
-from ..loader import Loader
+from ..weights.loader import Loader
+from ..weights.plain import PlainWeight
 
 ALIGNMENT = 64  # of a rank's run, which keeps rows of logits aligned
 
@@ -12,29 +13,44 @@ ALIGNMENT = 64  # of a rank's run, which keeps rows of logits aligned
 class Vocabulary:
     def __init__(self, load: Loader) -> None:
         config, names, ranks = load.config, load.names, load.ranks
-        self._kernels, self._ranks, self._size = load.kernels, ranks, config.vocabulary
+        self._ranks, self._size, self._cap = ranks, config.vocabulary, config.logit_cap
         run = -(-self._size // (ranks.size * ALIGNMENT)) * ALIGNMENT
         run = self._size if ranks.size == 1 else run
         self._first = ranks.rank * run
         own = range(self._size)[self._first : self._first + run]
 
         def table(module: str) -> Tensor:
-            rows = load.plain(module, self._size, config.hidden, rows=own)
+            rows = load.plain(module, self._size, config.hidden, rows=own).values
             return rows if len(own) == run else F.pad(rows, (0, 0, 0, run - len(own)))
 
-        self.embedding = table(names.root + names.embedding)
-        head = self.embedding if config.tied_head else table(names.head)
-        self.head = load.kernels.prepare_linear(Linear(head))
+        modules = [names.root + names.embedding, names.head]
+        if config.tied_head:  # as in transformers, the files count above the config
+            stored = [module for module in modules if load.tensors.dtype_of(f"{module}.weight")]
+            modules = stored or modules[:1]
+        tables = list(map(table, modules))
+        self.embedding, head = tables[0], tables[-1]
+        if config.tied_head and torch.equal(head, self.embedding):
+            head = self.embedding
+        self.is_tied = head is self.embedding
+        self.head = PlainWeight(head).product(load.kernels, None)
+        # The checkpoint was trained with the scale rounded to its type.
+        scale = config.embedding_scale
+        self._scale = scale and torch.tensor(scale, dtype=load.dtype).item()
 
     def embed(self, tokens: Tensor) -> Tensor:
         """[T, hidden]"""
         if self._ranks.size == 1:
-            return self.embedding.index_select(0, tokens)
-        places = tokens - self._first
-        own = places.clamp(0, len(self.embedding) - 1)
-        rows = self.embedding.index_select(0, own).masked_fill_((own != places)[:, None], 0)
-        return self._ranks.summed(rows[None], rows.dtype)[0]
+            rows = self.embedding.index_select(0, tokens)
+        else:
+            places = tokens - self._first
+            own = places.clamp(0, len(self.embedding) - 1)
+            rows = self.embedding.index_select(0, own).masked_fill_((own != places)[:, None], 0)
+            rows = self._ranks.summed(rows[None], rows.dtype)[0]
+        return rows.mul_(self._scale) if self._scale else rows
 
     def logits(self, states: Tensor) -> Tensor:
         """[R, vocabulary], on every rank."""
-        return self._ranks.joined(self._kernels.linear(states, self.head), 1)[:, : self._size]
+        logits = self.head(states)
+        if self._cap:
+            logits.div_(self._cap).tanh_().mul_(self._cap)
+        return self._ranks.joined(logits, 1)[:, : self._size]

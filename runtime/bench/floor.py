@@ -1,12 +1,13 @@
 """The least time that dense generation could take on this device."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 
-from ...models.batch import CacheTensor
-from ...models.costs import step_bytes, token_weights
+from ...models.costs import attention_channels, step_bytes, token_weights
 from ...models.decoder import Decoder
+from ...models.spec import MixerSpec
 from .report import Ceilings
 from .timing import seconds_per_call
 
@@ -28,28 +29,24 @@ def _keys_seen(tokens: int, reach: int | None) -> int:
     return reach * (reach + 1) // 2 + (tokens - reach) * reach
 
 
-def _keys_attended(decoder: Decoder, tokens: int) -> int:
-    """Summed over the layers."""
-    config = decoder.config
-    reaches = [config.indexer.tokens] * config.layers if config.indexer else config.windows
-    return sum(_keys_seen(tokens, reach) for reach in reaches)
+def _keys_attended(mixer: MixerSpec, tokens: int) -> int:
+    return _keys_seen(tokens, mixer.top_tokens or mixer.window)
 
 
-def _keys_scored(decoder: Decoder, tokens: int) -> int:
-    """By the indexers, which are idle until there are more keys than they pick."""
-    if not (indexer := decoder.config.indexer):
-        return 0
-    idle = min(tokens, indexer.tokens)
-    return len(indexer.layers) * (_keys_seen(tokens, None) - _keys_seen(idle, None))
+def _keys_scored(mixer: MixerSpec, tokens: int) -> int:
+    """By its indexer, which is idle until there are more keys than it picks."""
+    return _keys_seen(tokens, None) - _keys_seen(min(tokens, mixer.top_tokens or tokens), None)
 
 
 def prefill_floor_s(decoder: Decoder, prompts: Sequence[int], ceilings: Ceilings) -> float:
     """Matrix work at the matrix rate."""
-    config, indexer = decoder.config, decoder.config.indexer
     products = token_weights(decoder) * sum(prompts)
-    products += config.prefill_channels * sum(_keys_attended(decoder, n) for n in prompts)
-    if indexer:
-        products += indexer.heads * indexer.dim * sum(_keys_scored(decoder, n) for n in prompts)
+    for mixer, layers in Counter(decoder.config.mixers).items():
+        attended = sum(_keys_attended(mixer, n) for n in prompts)
+        products += layers * attention_channels(mixer) * attended
+        if indexer := mixer.indexer:
+            scored = sum(_keys_scored(mixer, n) for n in prompts)
+            products += layers * indexer.heads * indexer.dim * scored
     return 2 * products / ceilings.flops_per_s
 
 
@@ -58,15 +55,13 @@ def decode_floor_s(
     rows: list[tuple[int, int]],
     steps: int,
     ceilings: Ceilings,
-    tensors: list[CacheTensor] | None = None,
+    kv_cache_dtype: str = "auto",
 ) -> float:
-    """Cache and weight bytes at the copy rate, for rows of (prompt tokens, decode steps).
-
-    cache tensors: the cache as it is stored, if not in the model's dtype
-    """
+    """Cache and weight bytes at the copy rate, for rows of (prompt tokens, decode steps)."""
     total = steps * step_bytes(decoder, sum(more for _, more in rows) / max(steps, 1))
-    for tensor in tensors or decoder.config.tensors:
-        read = _keys_scored if tensor.name.startswith("index") else _keys_attended
-        keys = sum(read(decoder, n + more) - read(decoder, n) for n, more in rows)
-        total += keys * tensor.heads * tensor.width * (tensor.dtype or decoder.dtype).itemsize
+    for mixer, layers in Counter(decoder.config.mixers).items():
+        for tensor in mixer.cache.stored_as(kv_cache_dtype).tensors:
+            read = _keys_scored if tensor.name.startswith("index") else _keys_attended
+            keys = sum(read(mixer, n + more) - read(mixer, n) for n, more in rows)
+            total += layers * keys * tensor.token_bytes(decoder.dtype)
     return total / ceilings.bytes_per_s

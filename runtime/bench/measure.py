@@ -6,12 +6,12 @@ from statistics import mean, median
 import torch
 
 from ..engine.core import Engine
+from ..engine.instruments import Instruments
 from ..requests.rows import Request
-from ..worker.cache import entry_tensors
 from .floor import decode_floor_s, prefill_floor_s
 from .profile import profile_step
 from .report import Ceilings, Measurement
-from .runs import Run, run_apart, run_whole
+from .runs import Run, longest_prompt, run_apart, run_whole
 from .workloads import Workload, random_requests
 
 PROBE_STEPS = 64  # for a profile, or a point of the curve
@@ -23,6 +23,7 @@ class Extras:
     random_cache: bool = False
     profile: bool = False
     curve: bool = False
+    kernels: bool = False
 
 
 def measure(
@@ -47,8 +48,7 @@ def measure(
     steps = max(*row_steps, -(-sum(row_steps) // stats.settings["max_num_seqs"]))
 
     timed_s = median(seconds)
-    tensors = entry_tensors(decoder.config, stats.settings["kv_cache_dtype"])
-    floor_s = decode_floor_s(decoder, rows, steps, ceilings, tensors)
+    floor_s = decode_floor_s(decoder, rows, steps, ceilings, stats.settings["kv_cache_dtype"])
     if workload.apart:
         job_s, decode_s = prefill_s + timed_s, timed_s
     else:
@@ -71,6 +71,7 @@ def measure(
         kv_read_fraction=stats.kv_read_fraction,
         peak_memory_bytes=stats.peak_memory_bytes,
         peak_row_tokens=stats.peak_row_tokens,
+        peak_running_rows=stats.peak_running_rows,
         eviction_share=stats.eviction_s / seconds[-1] if stats.evictions else None,
         acceptance=stats.acceptance,
         tokens_per_round=stats.tokens_per_round,
@@ -100,8 +101,7 @@ def _time_apart(
     workload: Workload, requests: list[Request], engine: Engine, random_cache: bool
 ) -> tuple[float, list[Run]]:
     steps = max(row.max_tokens or 1 for row in requests)
-    # Under a budget a prompt may be read in chunks, which a random cache cannot stand for.
-    skips_prefill = random_cache or not engine.budget
+    skips_prefill = random_cache or Instruments(engine).can_skip_prefill(longest_prompt(requests))
     run_apart(engine, requests, min(steps, workload.warm_up_len or PROBE_STEPS), skips_prefill)
     if not random_cache:
         chunk = min(len(requests[0].prompt_token_ids or ()), PROBE_PROMPT)
@@ -112,20 +112,16 @@ def _time_apart(
 
 
 def _probe_steps(engine: Engine) -> int:
-    """Under a budget, a whole number of the stretches between evictions."""
-    interval = engine.budget.interval if engine.budget else 1
+    """A whole number of the stretches between the mode's rounds of upkeep."""
+    interval = Instruments(engine).upkeep_every
     return -(-PROBE_STEPS // interval) * interval
 
 
 def _probes(engine: Engine, rows: int, context: int) -> list[Request]:
     """As many of `rows` requests of about this length as can decode together."""
-    limits, pool, steps = engine.stats.settings, engine.pool, _probe_steps(engine)
-    context = max(1, min(context, limits["max_model_len"] - steps - 2))
-    pages = pool.pages_for(context + steps + 2) + 1
-    if engine.budget and context >= engine.budget.kv_budget:
-        context, pages = engine.budget.kv_budget, pool.pages_for(engine.budget.kv_budget)
-    fitting = pool.capacity // pages
-    rows = max(1, min(rows, limits["max_num_seqs"], fitting))
+    instruments, steps = Instruments(engine), _probe_steps(engine)
+    context = instruments.held_context(max(1, min(context, instruments.max_len - steps - 2)))
+    rows = max(1, min(rows, instruments.fitting_rows(context + steps + 2)))
     return random_requests([(context, steps)] * rows, engine.model.vocabulary)
 
 

@@ -39,7 +39,7 @@ def profile_step(engine: Engine, requests: list[Request], steps: int) -> dict[st
     run_apart(engine, requests, steps, random_cache=True)
     run_apart(engine, requests, steps, random_cache=True, around_decoding=recorder)
     seconds = attribute(events)
-    if engine.budget:  # its top-k is the one that selects tokens for an indexer
+    if engine.stats.mode == "evict":  # its top-k is the one that selects tokens for an indexer
         seconds["eviction"] += seconds["selection"]
         seconds["selection"] = 0.0
     return {kind: 1000 * seconds[kind] / steps for kind in (*KINDS, SMALL, GAPS)}

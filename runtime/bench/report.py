@@ -29,6 +29,7 @@ class Measurement(Struct, kw_only=True):
     kv_read_fraction: float
     peak_memory_bytes: int
     peak_row_tokens: int | None = None  # the most cache that one row held
+    peak_running_rows: int | None = None
     eviction_share: float | None = None  # of the last repeat's time, if anything was evicted
     acceptance: float | None = None
     tokens_per_round: float | None = None

@@ -1,20 +1,16 @@
 """Timed runs of an engine. Each starts with a cold cache."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from ..engine.core import Engine
+from ..engine.instruments import Instruments
 from ..errors import SetupError
-from ..parallel.ranks.group import together
 from ..requests.rows import Request, Result
-from ..scheduler.plan import Read, Span
-from ..scheduler.policies import Policy
-from ..scheduler.sequence import Sequence
-from ..scheduler.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -24,24 +20,8 @@ class Run:
     seconds: float
 
 
-class _SkippedPrefill(Policy):
-    """A policy that takes whatever is in the cache for the prompt's keys and values."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self.block_size = policy.block_size
-
-    def adapt(self, running: Iterable[Sequence], tally: Tally) -> None:
-        self._policy.adapt(running, tally)
-        self.period = self._policy.period
-
-    def frontier(self, sequence: Sequence) -> int:
-        return self._policy.frontier(sequence)
-
-    def next_span(self, sequence: Sequence, request_slot: int, budget: int) -> Span:
-        if sequence.known > sequence.prompt:
-            return self._policy.next_span(sequence, request_slot, budget)
-        return Span(request_slot, sequence.prompt - 1, 1, Read.FULL, 0, samples=True)
+def longest_prompt(requests: list[Request]) -> int:
+    return max(len(row.prompt_token_ids or ()) for row in requests)
 
 
 def _timed(results: Iterator[Result]) -> tuple[list[Result], float]:
@@ -61,7 +41,7 @@ def run_whole(engine: Engine, requests: list[Request], most_tokens: int | None =
             replace(row, max_tokens=min(most_tokens, row.max_tokens or most_tokens), min_tokens=0)
             for row in requests
         ]
-    engine.pool.clear()
+    Instruments(engine).clear_cache()
     results, seconds = _timed(engine.generate(requests))
     rows = [
         (row.prompt_tokens, max(len(sample.token_ids) - 1, 0))
@@ -83,29 +63,21 @@ def run_apart(
     The decoding includes the rectification that falls due with its last step. A draft and its
     check are steps too, so in lossless mode the rows stay together and gain fewer tokens.
     """
-    engine.pool.clear()
+    instruments = Instruments(engine)
+    if random_cache and not instruments.can_skip_prefill(longest_prompt(requests)):
+        raise SetupError(
+            "--random-cache skips prefill, so it cannot compress a prompt or hold one on the "
+            "host; use --apart"
+        )
+    instruments.clear_cache()
     held = (replace(row, max_tokens=steps + 2, ignore_eos=True, n=1) for row in requests)
-    job = engine.start_job(held)
-    scheduler = job.scheduler
-    if random_cache:
-        longest = max(len(row.prompt_token_ids or ()) for row in requests)
-        if engine.budget and scheduler.first_chunk(longest) < longest:
-            raise SetupError(
-                "--random-cache skips prefill, so it cannot compress a prompt or hold one on the "
-                "host; use --apart"
-            )
-        scheduler.policy = _SkippedPrefill(scheduler.policy)
-        with together(engine.model.decoder.ranks, "fill_cache"):
-            engine.runner.fill_cache()
-    scheduler.hold_at = 1
-    _, prefill_s = _timed(job.run())
-    scheduler.hold_at = 1 + steps
+    lockstep = instruments.lockstep(held, skips_prefill=random_cache)
+    _, prefill_s = _timed(lockstep.advance_to(1))
     with around_decoding or nullcontext():
-        _, decode_s = _timed(job.run())
+        _, decode_s = _timed(lockstep.advance_to(1 + steps))
 
     stats = engine.stats
-    is_short = scheduler.tally.passes < len(requests) * (1 + steps)
-    if scheduler.waiting or stats.preemptions or is_short:
+    if not lockstep.has_reached(len(requests) * (1 + steps)):
         limits = stats.settings
         raise SetupError(
             f"the rows cannot all take {steps} steps together: there is room for "

@@ -1,7 +1,8 @@
 """Several workloads in several modes, each model loaded once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
@@ -9,13 +10,54 @@ from ..config.options import Options
 from ..config.settings import Placement
 from ..engine.core import Engine
 from ..engine.loading import load_weights
+from ..errors import SetupError
+from ..io.reports import check_destinations
+from ..io.writing import write_json
 from ..modes.table import settle_modes
 from ..requests.rows import Request
 from ..worker.devices import choose_device, describe
 from .floor import measure_ceilings
+from .kernel_times import time_kernels
 from .measure import PROBE_STEPS, Extras, measure
+from .plot import save_plot
 from .report import Ceilings, Measurement, Report
+from .selection import Choice
 from .workloads import Workload, random_requests, read_subject
+
+
+def run_suite(
+    choice: Choice,
+    extras: Extras,
+    report_file: Path | None,
+    plot_file: Path | None,
+    on_stage: Callable[[str], None],
+    on_report: Callable[[Report], None],
+) -> None:
+    check_destinations(choice.source, plot_file, report_file)
+    placement = choice.modes(Workload())[0].placement
+    device = choose_device(placement.device)
+    workloads = {} if extras.kernels and choice.is_empty else choice.workloads(device.type)
+    if plot_file and not workloads:
+        raise SetupError("--plot needs a workload; --kernels alone has nothing to draw")
+    requests = choice.requests()
+    report = new_report(placement)
+    try:
+        if extras.kernels:
+            on_stage("Timing the kernels")
+            report.kernels += time_kernels(placement)
+        for name, workload in workloads.items():
+            on_stage(f"Running {name}")
+            modes = choice.modes(workload)
+            for result in measure_modes(name, workload, modes, report.ceilings, extras, requests):
+                report.results.append(result)
+    finally:
+        # What was measured before a failure is kept.
+        if report.results or report.kernels:
+            on_report(report)
+            if report_file:
+                write_json(report_file, report)
+    if plot_file:
+        save_plot(report, plot_file)
 
 
 def new_report(placement: Placement) -> Report:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..engine.core import Engine
+from ..engine.instruments import Instruments
 from ..errors import RowError
-from ..requests.rows import Request, Result
+from ..requests.rows import Request
 from .scoring import Answer
 
 TEXT_FIELDS = ("prompt", "messages", "chat_template_kwargs", "continue_final_message")
@@ -26,11 +27,8 @@ class Case:
 
 def read_case(request: Request, engine: Engine, rule: str | None) -> Case:
     """Raises RowError for a request that cannot be compared."""
-    [row] = engine.intake.start([request], engine.pool.tokens)
-    if isinstance(row, Result):
-        assert row.error, "only a failure is a result at once"
-        raise RowError(row.error.code, row.error.message)
-    prompt = row.prompt
+    instruments = Instruments(engine)
+    prompt = instruments.tokenize(request)
     text, tokenizer = request.meta.get("reference"), engine.model.tokenizer
     if not isinstance(text, str | None):
         raise RowError("invalid_request", "reference must be text")
@@ -39,6 +37,6 @@ def read_case(request: Request, engine: Engine, rule: str | None) -> Case:
         raise RowError("invalid_token", "the reference has a token that the model lacks")
     return Case(
         replace(request, prompt_token_ids=prompt, **dict.fromkeys(TEXT_FIELDS)),
-        reference[: engine.max_len - len(prompt)],
+        reference[: instruments.max_len - len(prompt)],
         Answer.of(request.meta.get("answer"), rule),
     )

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from ...models.model import Model, Outline
 from ..config.options import Options
 from ..engine.core import Engine
+from ..engine.instruments import Instruments, Script
 from ..engine.loading import load_weights
 from ..errors import RowError, SetupError
 from ..requests.rows import Failure, Request, Result
 from .cases import Case, read_case
 from .fidelity import DenseStates, Fidelity
-from .forcing import Script
 from .outcome import FreeRun, judge
 from .report import LeftOut, Outcome, Report
 from .tasks import builtin_cases
@@ -129,7 +129,7 @@ class Comparison:
         return self._run_cold(engine) if run.stats.elapsed_s < SHORT_JOB_S[device] else run
 
     def _run_cold(self, engine: Engine) -> FreeRun:
-        engine.pool.clear()
+        Instruments(engine).clear_cache()
         results = engine.generate(case.request for case in self._cases)
         return FreeRun(sorted(results, key=lambda result: result.line), engine.stats)
 

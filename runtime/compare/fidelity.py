@@ -12,12 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...models.model import Model
 from ..engine.core import Engine
+from ..engine.instruments import Instruments, Script
 from ..errors import SetupError
-from ..parallel.ranks.group import together
 from ..requests.failures import non_finite_logits
-from .forcing import Script, forced_states
 from .report import Positions
 
 CHUNK_TOKENS = 64
@@ -50,7 +48,7 @@ class DenseStates:
         self._scripts, self._spool = scripts, spool
         self._ends = np.cumsum([len(script.fed) for script in scripts])
         self._offsets = np.empty(self._ends[-1], np.int64)  # in the spool
-        for places, states in forced_states(dense, scripts):
+        for places, states in Instruments(dense).forced_states(scripts):
             self._offsets[places] = spool.tell() + states[0].nbytes * np.arange(len(places))
             spool.write(states.view(torch.uint8).numpy().data)
 
@@ -60,9 +58,10 @@ class DenseStates:
 
     def against(self, engine: Engine) -> Fidelity:
         kl, agrees = np.empty((2, len(self._offsets)), np.float32)
-        for places, states in _chunks(forced_states(engine, self._scripts)):
+        instruments = Instruments(engine)
+        for places, states in _chunks(instruments.forced_states(self._scripts)):
             dense = self._read(places, like=states)
-            kl[places], agrees[places] = _divergence(engine.model, dense, states)
+            kl[places], agrees[places] = _divergence(*instruments.logits(dense, states))
         if not np.isfinite(kl).all():
             raise SetupError(non_finite_logits(engine.model.dtype))
         return self._by_row(kl, agrees)
@@ -92,11 +91,8 @@ def _chunks(steps: Iterable[tuple[list[int], Tensor]]) -> Iterator[tuple[list[in
 
 
 @torch.inference_mode()
-def _divergence(model: Model, dense: Tensor, other: Tensor) -> tuple[list[float], list[bool]]:
-    """From states [n, hidden]. Float64, or rounding would hide the noise floor of float32."""
-    decoder = model.decoder
-    with together(decoder.ranks, "logits", dense, other):
-        logits = [decoder.logits(states.to(decoder.device)) for states in (dense, other)]
-    log_p, log_q = (rows[:, : model.vocabulary].double().log_softmax(-1) for rows in logits)
+def _divergence(dense: Tensor, other: Tensor) -> tuple[list[float], list[bool]]:
+    """From logits [n, V]. Float64, or rounding would hide the noise floor of float32."""
+    log_p, log_q = (logits.double().log_softmax(-1) for logits in (dense, other))
     kl = (log_p.exp() * (log_p - log_q)).sum(-1).clamp(min=0)
     return kl.tolist(), (log_p.argmax(-1) == log_q.argmax(-1)).tolist()

@@ -8,10 +8,11 @@ import random
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
-from ...models.costs import token_weights
+from ...models.costs import attention_channels, token_weights
 from ...models.decoder import Decoder
 from ...models.tokenizer import Tokenizer
 from ..engine.core import Engine
+from ..engine.instruments import Instruments
 from ..errors import SetupError
 from ..requests.rows import Request
 from .cases import Case
@@ -85,7 +86,7 @@ class Tasks:
 def builtin_cases(engine: Engine, limit: int | None, max_tokens: int | None) -> list[Case]:
     """End-of-sequence is ignored, so that every arm does the same work."""
     assert engine.model.tokenizer, "a checkpoint comes with a tokenizer"
-    size = _fitting_size(engine.model.decoder, min(engine.max_len, engine.pool.tokens), max_tokens)
+    size = _fitting_size(engine.model.decoder, Instruments(engine).longest_row, max_tokens)
     tasks = Tasks(engine.model.tokenizer, size, engine.stats.settings["seed"])
     kinds = (tasks.retrieval, tasks.copying, tasks.continuation)
     cases = []
@@ -107,6 +108,7 @@ def _fitting_size(decoder: Decoder, max_len: int, max_tokens: int | None) -> Siz
     """The longest prompts that allow a row of each task, then as many rounds of them as fit."""
     config, device = decoder.config, decoder.device.type
     largest, weights = LARGEST[device], token_weights(decoder)
+    channels = sum(map(attention_channels, config.mixers))
     output = min(largest.output, max_len // 8) if max_tokens is None else max_tokens
     prompt, least = min(largest.prompt, max_len - output), max(SHORTEST_PROMPT, 2 * output)
     if prompt < least:
@@ -116,7 +118,7 @@ def _fitting_size(decoder: Decoder, max_len: int, max_tokens: int | None) -> Siz
         )
 
     def rounds(tokens: int) -> int:
-        flops = tokens * (2 * weights + config.layers * tokens * config.prefill_channels)
+        flops = tokens * (2 * weights + tokens * channels)
         return int(PREFILL_FLOPS[device] / (3 * flops))
 
     while not rounds(prompt) and prompt > least:

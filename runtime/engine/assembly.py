@@ -1,69 +1,93 @@
-"""Sizes and builds what an engine runs on: its limits, policy, page pool, cache and runner."""
+"""Sizes and builds what an engine runs on: its limits, mode, cache and runner."""
 
-from typing import NamedTuple
+from dataclasses import replace
 
 from ...models.costs import layer_bytes
-from ...models.model import Model
+from ...models.model import Model, Outline
 from ..config.options import Options
-from ..errors import SetupError
-from ..modes.evict.evictor import Evictor, evictor_bytes
-from ..modes.table import budget_of, build_mode
+from ..modes.table import build_mode
 from ..parallel.ranks.group import RankGroup
 from ..parallel.ranks.mirror import MirroredRunner
-from ..scheduler.pages import PagePool
-from ..scheduler.policies import Policy
+from ..scheduler.cache_manager import CacheManager, RowRoom
 from ..scheduler.scheduler import Limits
-from ..worker.cache import Cache, count_pages, entry_tensors, token_bytes
+from ..worker.attention.stacks import build_stack, stack_bytes
+from ..worker.cache import KVCache
+from ..worker.cache_layout import CacheLayout
+from ..worker.memory import count_pages, working_bytes
 from ..worker.runner import Runner
 
 DEFAULT_LIMITS = {
-    "cuda": Limits(request_slots=512, step_tokens=16_384, riding_tokens=384),
-    "cpu": Limits(request_slots=128, step_tokens=1024),
+    "cuda": Limits(max_seqs=512, step_tokens=16_384, riding_tokens=384),
+    "cpu": Limits(max_seqs=128, step_tokens=1024),
 }
 # With smaller layers, a step's extra attention kernel costs more than sharing the weights saves.
 RIDING_LAYER_BYTES = 256 << 20
 PAGE_SIZES = {"cuda": 64, "cpu": 16}
 
 
-class Parts(NamedTuple):
-    limits: Limits
-    policy: Policy
-    pool: PagePool
-    runner: Runner
-    summary_share: float  # the size of the selector's summaries over that of the cache
+class Blueprint:
+    """All that follows from the options and one rank's heads. It needs no weights."""
 
-
-def assemble(model: Model, options: Options, max_len: int) -> Parts:
-    decoder, capacity, layers = model.decoder, options.capacity, model.config.layers
-    usual = DEFAULT_LIMITS[decoder.device.type]
-    limits = Limits(
-        capacity.max_num_seqs or usual.request_slots,
-        capacity.max_num_batched_tokens or usual.step_tokens,
-        usual.riding_tokens if layer_bytes(decoder) >= layers * RIDING_LAYER_BYTES else 0,
-    )
-    policy, selector = build_mode(options, decoder, max_len, limits.step_tokens)
-    budget, drafts = budget_of(options, max_len), policy.most_drafts
-
-    entries = entry_tensors(model.config, options.placement.kv_cache_dtype)
-    summaries = selector.tensors if selector else []
-    tensors, dtype = entries + summaries, model.dtype
-    page_size = max(PAGE_SIZES[decoder.device.type], selector.stretch if selector else 1)
-    reserved = evictor_bytes(decoder, budget, limits) if budget else 0
-    pages = count_pages(decoder, tensors, page_size, capacity, limits, max_len, drafts, reserved)
-    pool = PagePool(pages, page_size, capacity.prefix_caching)
-    if budget and budget.kv_budget > pool.tokens:
-        raise SetupError(
-            f"--kv-budget is {budget.kv_budget:,}, but the whole cache holds "
-            f"{pool.tokens:,} tokens; lower it, or raise --kv-cache-tokens"
+    def __init__(self, outline: Outline, options: Options, max_len: int) -> None:
+        """Raises SetupError for a mode that the model cannot run."""
+        usual, self.capacity = DEFAULT_LIMITS[outline.device.type], options.capacity
+        is_large = isinstance(outline, Model) and (
+            layer_bytes(outline.decoder) >= len(outline.config.layers) * RIDING_LAYER_BYTES
         )
-    width = min(pages, pool.pages_for(max_len))
-    cache = Cache(decoder, tensors, pages, page_size, limits.request_slots, width)
+        self.limits = Limits(
+            self.capacity.max_num_seqs or usual.max_seqs,
+            self.capacity.max_num_batched_tokens or usual.step_tokens,
+            usual.riding_tokens * is_large,
+        )
+        self.mode = build_mode(options, outline, self.limits, max_len)
+        page_size = max(PAGE_SIZES[outline.device.type], self.mode.least_page_size)
+        self.layout = CacheLayout(self.mode.cache_specs(), outline.dtype, page_size)
+        self._sizes = self.cache_manager(pages=0)  # for its arithmetic
 
-    # The twins read lengths on the host, which a graph cannot hold.
-    can_graph = decoder.device.type == "cuda" and decoder.kernels.backend == "triton"
-    graphs = can_graph and not capacity.enforce_eager
-    evictor = Evictor(decoder, cache, budget, limits.request_slots) if budget else None
-    kind = MirroredRunner if isinstance(decoder.ranks, RankGroup) else Runner
-    runner = kind(model, cache, selector, limits, drafts, graphs, evictor)
-    summary_share = token_bytes(summaries, dtype, 1) / token_bytes(entries, dtype, 1)
-    return Parts(limits, policy, pool, runner, summary_share)
+    @classmethod
+    def before_loading(cls, outline: Outline, options: Options, max_len: int) -> "Blueprint":
+        config = outline.config.of_one_rank(options.placement.tensor_parallel_size)
+        return cls(replace(outline, config=config), options, max_len)
+
+    @property
+    def token_bytes(self) -> float:
+        """Of one token of `--kv-cache-tokens`: an entry in every layer."""
+        return self.layout.page_bytes * len(self.layout.groups) / self.layout.page_size
+
+    def cache_tokens_for(self, prompt: int, tokens: int) -> int:
+        """Those that a row of so many tokens takes."""
+        entries, sizes = self.mode.peak_entries(prompt, tokens), self._sizes
+        if not sizes.has_windows:
+            return entries
+        return -(-sizes.row_pages(tokens, entries) // sizes.groups) * sizes.page_size
+
+    def asked_room(self) -> RowRoom:
+        """In the cache that was asked for, or else in an ample one."""
+        tokens = self.capacity.kv_cache_tokens or self.mode.max_len
+        pages = self._sizes.pages_for(min(tokens, self.mode.max_len)) * self._sizes.groups
+        return self.mode.row_room(self.cache_manager(pages))
+
+    def cache_manager(self, pages: int) -> CacheManager:
+        layout, sharing = self.layout, self.capacity.prefix_caching
+        return CacheManager(pages, layout.page_size, layout.windows, sharing, self.mode.rewind)
+
+    def build(self, model: Model) -> tuple[CacheManager, Runner]:
+        """Allocates the cache."""
+        decoder, mode, limits, layout = model.decoder, self.mode, self.limits, self.layout
+        reserved = working_bytes(decoder, limits, mode.most_drafts) + mode.reserved_bytes()
+        reserved += stack_bytes(decoder, layout, mode.max_len)
+        row_pages = self._sizes.pages_for(mode.max_len)
+        most_pages = limits.max_seqs * (row_pages + 1) * len(layout.groups)
+        pages = count_pages(decoder, layout, self.capacity, reserved, most_pages)
+        manager = self.cache_manager(pages)
+        # A window group's table is indexed by position, however few pages it holds.
+        width = row_pages if manager.has_windows else min(pages, row_pages)
+        cache = KVCache(decoder, layout, pages, limits.max_seqs, width)
+        additions = mode.additions(decoder)
+        stacks = [build_stack(decoder, group, additions) for group in cache.groups]
+
+        # The twins read lengths on the host, which a graph cannot hold.
+        can_graph = decoder.device.type == "cuda" and decoder.kernels.backend == "triton"
+        graphs = can_graph and not self.capacity.enforce_eager
+        kind = MirroredRunner if isinstance(decoder.ranks, RankGroup) else Runner
+        return manager, kind(model, cache, stacks, limits, mode.most_drafts, graphs)

@@ -1,6 +1,5 @@
 """A model with its cache, ready to generate."""
 
-import copy
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,19 +7,17 @@ from typing import Any, Self
 
 import msgspec
 
-from ...models.model import Model
+from ...models.model import Model, Outline
 from ..config.options import Options
-from ..errors import SetupError
-from ..modes.evict.scheduler import BudgetScheduler
-from ..modes.table import budget_of, settle_mode
+from ..errors import SetupError, log
+from ..modes.table import settle_mode
 from ..parallel.ranks.group import RankGroup, together
 from ..requests.intake import Intake, NoRow
 from ..requests.rows import Request, Result
 from ..scheduler.scheduler import Scheduler
-from ..scheduler.tally import Tally
 from ..worker.devices import describe, device_failures, peak_memory
-from .assembly import assemble
-from .loading import load_weights, read_outline
+from .assembly import Blueprint
+from .loading import check_ranks, load_weights, read_outline
 from .loop import EngineLoop
 from .stats import Stats
 
@@ -29,7 +26,7 @@ WARM_UP_PROMPT = 64
 
 
 class Engine:
-    """Its public parts are `load`, `generate`, `stats` and `close`. It serves one job at a time."""
+    """Its public parts are `load`, `generate`, `stats` and `close`."""
 
     def __init__(self, model: Model, options: Options, load_s: float = 0.0) -> None:
         began = time.perf_counter()
@@ -37,13 +34,16 @@ class Engine:
         self.model, self._options = model, options
         self.intake = Intake(model, options)
         self.max_len = self.intake.max_len
-        self.budget = budget_of(options, self.max_len)
+        blueprint = Blueprint(model, options, self.max_len)
+        self.mode, self._limits = blueprint.mode, blueprint.limits
         with together(model.decoder.ranks, "start", options, self.max_len):
-            parts = assemble(model, options, self.max_len)
-        self._limits, self._policy, self.pool, self.runner, self._summary_share = parts
+            self.cache, self.runner = blueprint.build(model)
+        if self.mode.warning:
+            log.warning("%s", self.mode.warning)
+        self.row_room = self.mode.row_room(self.cache)
         self._load_s = load_s + time.perf_counter() - began
         self._is_busy = False
-        self._reset_stats()
+        self.new_scheduler()
 
     @classmethod
     def load(cls, model: str | Path, *, preset: str | Path | None = None, **settings: Any) -> Self:
@@ -55,6 +55,7 @@ class Engine:
         options = Options.for_job(preset, settings)
         outline = read_outline(str(model), options.placement)
         options = settle_mode(options, outline.config)
+        check_options(outline, options)
         loaded = load_weights(outline, options.placement)
         return cls(loaded, options, time.perf_counter() - began)
 
@@ -63,15 +64,15 @@ class Engine:
         if self._is_busy:
             raise SetupError("the engine is still generating; finish or close that iterator first")
         self._is_busy = True
-        job = self.start_job(requests)
+        loop = self.start_loop(requests)
         with device_failures():
             try:
-                yield from job.run()
+                yield from loop.run()
             finally:
                 self._is_busy = False
-                if job.is_unfinished:
+                if loop.is_unfinished:
                     # It holds pages, and may have published some that no step went on to write.
-                    self.pool.clear()
+                    self.cache.pool.clear()
                 self.runner.stream.mark()()
 
     def close(self) -> None:
@@ -99,27 +100,29 @@ class Engine:
             compressed_prompts=tally.compressed_prompts,
             offloaded_prompts=tally.offloaded_prompts,
             peak_row_tokens=tally.peak_row_tokens,
+            peak_running_rows=tally.peak_running_rows,
             preemptions=tally.preemptions,
             peak_memory_bytes=peak_memory(self.model.decoder.device),
         )
 
-    def start_job(self, requests: Iterable[Request | NoRow]) -> EngineLoop:
+    def start_loop(self, requests: Iterable[Request | NoRow]) -> EngineLoop:
         """Internal: `generate` without its guards, for benchmarks and replicas."""
         scheduler = self.new_scheduler()
-        return EngineLoop(requests, self.intake, scheduler, self.runner, self._stats)
+        return EngineLoop(requests, self.intake, self.row_room, scheduler, self.runner, self._stats)
 
     def new_scheduler(self) -> Scheduler:
         """Internal. The stats begin again with it."""
         self._reset_stats()
-        parts = copy.copy(self._policy), self.pool, self._limits, self._tally
-        return BudgetScheduler(*parts, self.budget) if self.budget else Scheduler(*parts)
+        scheduler = self.mode.scheduler(self.model.decoder, self.cache)
+        self._tally = scheduler.tally
+        return scheduler
 
     def warm_up(self, rows: int) -> None:
         """Internal. As part of loading, capture the graphs that so many rows will decode with.
 
         A job's batch drains through every smaller size, so it would capture them all anyway.
         """
-        began, rows = time.perf_counter(), min(rows, self._limits.request_slots)
+        began, rows = time.perf_counter(), min(rows, self._limits.max_seqs)
         if not self.runner.pads or rows < WARM_UP_ROWS:
             return
         neutral = {"n": 1, "min_tokens": 0, "stop": [], "response_format": {}, "ignore_eos": True}
@@ -132,9 +135,9 @@ class Engine:
             for row in range(rows)
         )
         list(self.generate(requests))
-        self.pool.clear()
+        self.cache.pool.clear()
         self._load_s += time.perf_counter() - began
-        self._reset_stats()
+        self.new_scheduler()
 
     def _reset_stats(self) -> None:
         decoder, options = self.model.decoder, self._options
@@ -142,17 +145,16 @@ class Engine:
             "preset": options.name,
             "dtype": str(decoder.dtype).removeprefix("torch."),
             **options.placement.precision,
-            **({"quantization": "fp8"} if decoder.config.fp8_block else {}),
+            **({"quantization": decoder.format.name} if decoder.format.name else {}),
             **msgspec.structs.asdict(self.intake.sampling),
             **options.tuning,
             **({"tensor_parallel_size": ranks} if (ranks := decoder.ranks.size) > 1 else {}),
             "max_model_len": self.max_len,
-            "max_num_seqs": self._limits.request_slots,
+            "max_num_seqs": self._limits.max_seqs,
             "max_num_batched_tokens": self._limits.step_tokens,
-            "kv_cache_tokens": self.pool.tokens,
+            "kv_cache_tokens": self.cache.tokens,
             "prefix_caching": options.capacity.prefix_caching,
         }
-        self._tally = Tally(decoder.config.windows, self._policy.block_size, self._summary_share)
         self._stats = Stats(
             model=self.model.name,
             mode=options.mode,
@@ -161,3 +163,9 @@ class Engine:
             backend=decoder.kernels.backend,
             load_s=self._load_s,
         )
+
+
+def check_options(outline: Outline, options: Options) -> Blueprint:
+    """Raises the SetupErrors that need no weights, so that they come before those are fetched."""
+    check_ranks(outline.config, options.placement.tensor_parallel_size)
+    return Blueprint.before_loading(outline, options, Intake(outline, options).max_len)

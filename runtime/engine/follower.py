@@ -19,18 +19,20 @@ from ..errors import SetupError, log
 from ..parallel.ranks.process_group import join_group
 from ..scheduler.plan import Plan
 from ..worker.devices import device_failures
-from ..worker.packing import Ints
 from ..worker.runner import PendingStep
-from .assembly import assemble
+from ..worker.shape import Ints
+from .assembly import Blueprint
 from .loading import load_share
 
 
 class Follower:
-    def join(self, meeting: str, rank: int, size: int, device: torch.device, threads: int) -> None:
+    def join(
+        self, store_path: str, rank: int, size: int, device: torch.device, threads: int
+    ) -> None:
         torch.set_num_threads(threads)
         self._device, self._ranks = (
             device,
-            Ranks(rank, size, join_group(meeting, rank, size, device)),
+            Ranks(rank, size, join_group(store_path, rank, size, device)),
         )
         self._ranks.least(0, device)
 
@@ -39,7 +41,7 @@ class Follower:
 
     def start(self, options: Options, max_len: int) -> None:
         vars(self).pop("_runner", None)  # its cache makes way for the new one
-        self._runner = assemble(self._model, options, max_len).runner
+        _, self._runner = Blueprint(self._model, options, max_len).build(self._model)
         self._pending = deque[PendingStep]()
 
     def launch(self, plan: Plan) -> None:
@@ -50,10 +52,8 @@ class Follower:
     def guide(self, request_slots: list[int], masks: Ints) -> None:
         self._runner.guide(self._pending[-1], request_slots, masks)
 
-    @torch.inference_mode()
     def logits(self, *states: Tensor) -> None:
-        for some in states:
-            self._model.decoder.logits(some.to(self._device))
+        self._runner.logits(*states)
 
     def fill_cache(self) -> None:
         self._runner.fill_cache()

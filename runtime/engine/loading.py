@@ -52,15 +52,14 @@ def read_outline(
 
 
 def check_ranks(config: DecoderConfig, ranks: int) -> None:
-    def divides(size: int) -> bool:
-        return config.heads % size == 0 and 0 in (config.kv_heads % size, size % config.kv_heads)
-
-    if not divides(ranks):
-        sizes = ", ".join(map(str, filter(divides, range(1, config.heads + 1))))
-        raise SetupError(
-            f"--tensor-parallel-size {ranks} cannot share out {config.heads} query heads over "
-            f"{config.kv_heads} KV heads evenly; these sizes can: {sizes}"
-        )
+    for heads, kv_heads in dict.fromkeys((mixer.heads, mixer.kv_heads) for mixer in config.mixers):
+        sizes = [n for n in range(1, heads + 1) if heads % n == 0]
+        sizes = [n for n in sizes if kv_heads % n == 0 or n % kv_heads == 0]
+        if ranks not in sizes:
+            raise SetupError(
+                f"--tensor-parallel-size {ranks} cannot share out {heads} query heads over "
+                f"{kv_heads} KV heads evenly; these sizes can: {', '.join(map(str, sizes))}"
+            )
 
 
 def load_weights(outline: Outline, placement: Placement) -> Model:
@@ -78,7 +77,7 @@ def load_weights(outline: Outline, placement: Placement) -> Model:
 
 
 def load_share(outline: Outline, placement: Placement, ranks: Ranks, device: torch.device) -> Model:
-    kernels, quantizes = choose_kernels(placement.backend, device), placement.quantization == "fp8"
+    kernels = choose_kernels(placement.backend, device)
     release_memory()
     with device_failures(), checkpoint_failures(outline.name):
-        return Model.load(replace(outline, device=device), kernels, quantizes, ranks)
+        return Model.load(replace(outline, device=device), kernels, placement.quantization, ranks)

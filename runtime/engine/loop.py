@@ -8,6 +8,7 @@ from ..requests.continuation import Continuation
 from ..requests.generation import Generation
 from ..requests.intake import Intake, NoRow
 from ..requests.rows import Request, Result, failed
+from ..scheduler.cache_manager import RowRoom
 from ..scheduler.scheduler import LOOK_AHEAD, Scheduler, Step
 from ..scheduler.sequence import Sequence
 from ..worker.runner import PendingStep, Runner
@@ -21,6 +22,7 @@ class EngineLoop:
         self,
         requests: Iterable[Request | NoRow],
         intake: Intake,
+        room: RowRoom,
         scheduler: Scheduler,
         runner: Runner,
         stats: Stats,
@@ -28,7 +30,7 @@ class EngineLoop:
         """After NO_ROW_YET among the requests, `run` may be called again for more."""
         self.scheduler = scheduler
         self.rows_taken = 0
-        self._rows = intake.stream(requests, scheduler.pool.tokens)
+        self._rows = intake.stream(requests, room)
         self._intake = intake
         self._runner = runner
         self._stats = stats
@@ -85,14 +87,14 @@ class EngineLoop:
                 self._stats.dense_rows += has_rules and scheduler.policy.most_drafts > 0
 
     def _guide(self, step: Step, pending: PendingStep) -> None:
-        live = ((span.request_slot, self._live.get(sequence)) for sequence, span in step.samplers)
-        guides = {request_slot: row[1].guide for request_slot, row in live if row and row[1].guide}
+        live = ((span.slot, self._live.get(sequence)) for sequence, span in step.samplers)
+        guides = {slot: row[1].guide for slot, row in live if row and row[1].guide}
         self._runner.guide(pending, list(guides), self._intake.grammars.masks([*guides.values()]))
 
     def _collect(self, step: Step, pending: PendingStep) -> list[Result]:
         results, stats, sampled = [], self._stats, self._runner.collect(pending)
         tokens_before = stats.output_tokens
-        stats.eviction_s += sampled.eviction_s
+        stats.eviction_s += sampled.upkeep_s
         for sequence, report in zip(step.scorers, sampled.prompt_reports, strict=True):
             if (live := self._live.get(sequence)) and (scores := live[0].prompt_logprobs):
                 scores.add(report)

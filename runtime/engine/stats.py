@@ -41,6 +41,7 @@ class Stats(Struct, kw_only=True):
     compressed_prompts: int = 0  # evicted from chunk by chunk, as they were read
     offloaded_prompts: int = 0  # larger than the cache, so held on the host while they were read
     peak_row_tokens: int = 0  # the most entries that one row had in the cache
+    peak_running_rows: int = 0  # the most sequences that ran at once
     preemptions: int = 0
     steps: int = 0
     graph_steps: int = 0  # replayed from a CUDA graph
@@ -59,7 +60,7 @@ class Stats(Struct, kw_only=True):
         self.prompt_tokens += result.prompt_tokens
 
 
-PEAKS = ("load_s", "elapsed_s", "peak_row_tokens", "peak_memory_bytes")
+PEAKS = ("load_s", "elapsed_s", "peak_row_tokens", "peak_running_rows", "peak_memory_bytes")
 
 
 def merge_stats(parts: list[Stats]) -> Stats:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from ..requests.rows import Request, Result
+from ..scheduler.cache_manager import RowRoom
 from .batch_api import ID_PREFIX
 from .json_lines import UNREADABLE, escape_controls
 from .records import MaxLens, Record, lengths_for
@@ -85,7 +86,7 @@ def _upgrade(record: Record, request: Request, intake: "Intake") -> Record:
         longest = max(len(sample.token_ids) for sample in _samples(answer))
     max_len = intake.max_len
     if sampling.truncate_prompt_tokens < 0:
-        [today] = intake.start([request], sys.maxsize)
+        [today] = intake.start([request], RowRoom(sys.maxsize))
         if isinstance(today, Result) or len(today.prompt) != prompt:
             max_len = prompt + max(sampling.max_tokens, 1)
     return msgspec.structs.replace(

@@ -12,8 +12,8 @@ import msgspec
 from ...models.model import Outline
 from ..config.options import Options
 from ..config.settings import Sampling
-from ..engine.core import Engine
-from ..engine.loading import check_ranks, checkpoint_failures, load_weights, read_outline
+from ..engine.core import Engine, check_options
+from ..engine.loading import checkpoint_failures, load_weights, read_outline
 from ..engine.stats import Stats
 from ..errors import log
 from ..modes.table import settle_mode
@@ -58,17 +58,17 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
     with _cluster(job) as cluster:
         device = cluster.device(placement.device) if cluster else None
         outline = read_outline(job.model, placement, device=device)
-        check_ranks(outline.config, placement.tensor_parallel_size)
         options = settle_mode(job.options, outline.config)
-        intake = Intake(outline, options)  # refuses bad options before the weights are fetched
+        max_len = check_options(outline, options).mode.max_len
         identity = identify(source, outline, _fingerprint(outline), options)
         if stats := destination.claim(identity):
-            _warn_of_other_limit(stats, intake.max_len)
+            _warn_of_other_limit(stats, max_len)
             return Outcome(stats, was_finished=True)
 
         recorded = progress.identity if progress.is_of(identity) else None
         identity.setdefault("date", (recorded or {}).get("date") or str(date.today()))
         options = _with_date(options, identity["date"])
+        intake = Intake(outline, options)
         source.warnings = _warnings(job, outline)
         progress.resume(identity, source, intake)
 

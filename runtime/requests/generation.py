@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 from ...models.model import Outline
 from ..config.settings import Sampling
 from ..errors import RowError
+from ..scheduler.cache_manager import RowRoom
 from ..scheduler.plan import Draw, LogitRules
 from ..scheduler.sequence import Sequence
 from .continuation import Continuation
@@ -30,13 +31,10 @@ class Generation:
         guides: "list[Guide] | None",
         outline: Outline,
         max_len: int,
-        cache_tokens: int,
-        longest_prompt: int | None = None,
+        room: RowRoom,
     ) -> None:
-        """Raises RowError for a request that cannot be served.
-
-        longest_prompt: given under a budget, where a row may outgrow the cache
-        """
+        """Raises RowError for a request that cannot be served."""
+        cache_tokens, longest_prompt = room
         self.request, self.prompt = request, prompt
         self.wanted = min(len(prompt) + sampling.max_tokens, max_len)  # tokens in each sample
         if longest_prompt is not None:

@@ -15,9 +15,7 @@ from ...models.model import Outline
 from ..config.options import Options
 from ..config.settings import Sampling, explain
 from ..errors import RowError, SetupError
-from ..modes.evict.offloading import host_tokens
-from ..modes.table import budget_of
-from ..worker.cache import entry_tensors, token_bytes
+from ..scheduler.cache_manager import RowRoom
 from .failures import row_error
 from .generation import Generation
 from .prompts import Prompts, check_token_ids
@@ -47,7 +45,6 @@ class Intake:
             raise SetupError(
                 f"--max-model-len is {self.max_len:,}, but the model holds {context:,} tokens"
             )
-        self._longest_prompt = _longest_prompt(outline, options, self.max_len)
         self._outline, self._prompts = outline, Prompts(outline, self.max_len)
         try:  # what is wrong for the whole job gets one message, and not one for each row
             check_token_ids(list(self.sampling.logit_bias), outline.vocabulary)
@@ -68,7 +65,7 @@ class Intake:
         return Grammars(self._outline.tokenizer, self._outline.end_tokens)
 
     def stream(
-        self, requests: Iterable[Request | NoRow], cache_tokens: int
+        self, requests: Iterable[Request | NoRow], room: RowRoom
     ) -> Iterator[Generation | Result | None]:
         """In order, with a Result for a request that cannot be served.
 
@@ -83,15 +80,13 @@ class Intake:
                         yield from chunks.popleft().result()
                     yield None
                     continue
-                chunks.append(thread.submit(self.start, chunk, cache_tokens))
+                chunks.append(thread.submit(self.start, chunk, room))
                 if len(chunks) > 2:
                     yield from chunks.popleft().result()
             while chunks:
                 yield from chunks.popleft().result()
 
-    def start(
-        self, requests: list[Request | Result], cache_tokens: int
-    ) -> list[Generation | Result]:
+    def start(self, requests: list[Request | Result], room: RowRoom) -> list[Generation | Result]:
         rows: dict[int, Generation | Result] = {}
         checked, prompts = [], []
         for index, request in enumerate(requests):
@@ -110,7 +105,7 @@ class Intake:
                 if isinstance(tokens, RowError):
                     raise tokens
                 prompt, guides = self._prompts.fit(tokens, sampling), self._guides(sampling)
-                limits = self.max_len, cache_tokens, self._longest_prompt
+                limits = self.max_len, room
                 rows[index] = Generation(request, sampling, prompt, guides, self._outline, *limits)
             except BaseException as error:
                 rows[index] = failed(request, row_error(error))
@@ -131,17 +126,6 @@ class Intake:
                 message = f"a row with response_format ends where its JSON does; remove {name}"
                 raise RowError("invalid_request", message)
         return [self.grammars.guide(sampling.response_format) for _ in range(sampling.n)]
-
-
-def _longest_prompt(outline: Outline, options: Options, max_len: int) -> int | None:
-    """That a budget allows, whatever the cache holds."""
-    if not (budget := budget_of(options, max_len)):
-        return None
-    if budget.compress_prompts:
-        return max_len
-    tensors = entry_tensors(outline.config, options.placement.kv_cache_dtype)
-    own_bytes = token_bytes(tensors, outline.dtype, outline.config.layers)
-    return host_tokens(own_bytes * options.placement.tensor_parallel_size)
 
 
 def _chunks(

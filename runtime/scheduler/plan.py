@@ -19,7 +19,7 @@ class Read(IntEnum):
 class Span(NamedTuple):
     """Consecutive tokens of one sequence that a step feeds to the model."""
 
-    request_slot: int  # the sequence's row in the runner's tables
+    slot: int  # the sequence's request slot: its row in the runner's tables
     start: int
     length: int
     read: Read
@@ -28,7 +28,7 @@ class Span(NamedTuple):
     # Sparse: the number of the draft that it samples, from 1. Full: its last tokens that are drafts
     # to check, each of which gets a verdict before the sample. Else 0.
     drafts: int = 0
-    evicted: int = 0  # earlier tokens that have no slot: a token's slot is its position less this
+    evicted: int = 0  # earlier tokens that the full layers no longer hold
 
     @property
     def checks(self) -> int:
@@ -56,29 +56,12 @@ class LogitRules(NamedTuple):
 class Admission(NamedTuple):
     """A sequence takes a request slot."""
 
-    request_slot: int
+    slot: int
     draw: Draw
     logit_rules: LogitRules | None
     logprobs: int | None  # top logprobs to report beside each token's logprob
     tokens: list[int]  # all that it has so far
     prompt: int
-
-
-class Offload(NamedTuple):
-    """A chunk of a prompt that outgrows the cache is copied to the host."""
-
-    first: int  # its first position
-    pages: list[int]
-
-
-class Compaction(NamedTuple):
-    """An eviction: a sequence's survivors are packed into pages that are its alone."""
-
-    request_slot: int
-    entries: int  # to choose from
-    from_host: bool  # else they are in `pages`
-    pages: list[int]
-    new_pages: list[int]
 
 
 @dataclass(slots=True)
@@ -88,12 +71,10 @@ class Plan:
     # Prompt logprobs: a place in `tokens`, and the token that follows it in the prompt.
     scored: list[tuple[int, int]] = field(default_factory=list)
     scores_top: bool = False
-    over_host: int | None = None  # the place in `spans` of one whose earlier entries are offloaded
+    is_replayable: bool = True  # its device work depends on its shape alone
     # To be done before the spans:
-    offload: Offload | None = None
-    compactions: list[Compaction] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
-    new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # request slot, index, page
-    stale_blocks: list[tuple[int, range]] = field(
-        default_factory=list
-    )  # request slot, blocks to summarise
+    # A group, a request slot and all its pages; then a group, a request slot, an index and a page.
+    page_tables: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    new_pages: list[tuple[int, int, int, int]] = field(default_factory=list)
+    chores: list[object] = field(default_factory=list)  # from a mode's policy, for its back end

@@ -4,9 +4,9 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .pages import PagePool
+from .cache_manager import CacheManager, Prefix
 from .plan import SCRATCH_SLOT, Admission, Plan, Read, Span
-from .policies import Policy
+from .policy import Policy
 from .sequence import Sequence
 from .tally import Tally
 
@@ -16,7 +16,7 @@ LOOK_AHEAD = 1024
 
 @dataclass(frozen=True)
 class Limits:
-    request_slots: int
+    max_seqs: int
     step_tokens: int
     # A step of this many tokens takes little longer than reading the weights does; 0 if none does.
     riding_tokens: int = 0
@@ -34,16 +34,17 @@ class Step:
 class Scheduler:
     """Plans run ahead of results: a sequence is planned again before its token has come back."""
 
-    def __init__(self, policy: Policy, pool: PagePool, limits: Limits, tally: Tally) -> None:
+    def __init__(self, policy: Policy, cache: CacheManager, limits: Limits, tally: Tally) -> None:
         self.tally = tally
         self.expects_more = True  # sequences may still be added
         self.hold_at: int | None = None  # the most passes of a sequence; benchmarks part phases so
+        self.skips_prefill = False  # benchmarks take whatever is in a prompt's pages
         self.policy = policy
-        self.pool = pool
+        self.cache = cache
         self._limits = limits
         self._waiting: list[tuple[tuple[int, ...], Sequence]] = []  # a heap
         self._running: dict[Sequence, int] = {}  # to request_slots, oldest first
-        self._free_slots = list(range(limits.request_slots, SCRATCH_SLOT, -1))
+        self._free_slots = list(range(limits.max_seqs, SCRATCH_SLOT, -1))
         self._arrivals = 0
         self._steps_since_tick = 0
         self.waiting_tokens = 0
@@ -58,10 +59,10 @@ class Scheduler:
 
     def first_chunk(self, prompt: int) -> int:
         """The tokens that a sequence may take in before any leave its pages."""
-        return self.pool.tokens
+        return self.cache.longest_row()
 
     def add(self, sequence: Sequence) -> None:
-        """Without a budget, its `limit - 1` tokens must fit in the pool."""
+        """The cache must be able to hold it alone."""
         answer = sequence.limit - sequence.prompt
         sequence.rank = (self._arrivals // LOOK_AHEAD, -answer, self._arrivals)
         self._arrivals += 1
@@ -80,6 +81,9 @@ class Scheduler:
         step = Step(Plan(), [], self._limits.step_tokens)
         preemptions = self.tally.preemptions
         self.policy.adapt(self._running, self.tally)
+        if self.cache.has_windows:
+            for sequence in self._running:
+                self.cache.slide(sequence)
         prefilling, due = self._decode(step)
 
         # Rows wait for a shared tick to go over their tails. That aligns them, so each waits once.
@@ -107,7 +111,7 @@ class Scheduler:
                 continue
             start, stop = stop, stop + span.checks + 1
             own = sampled[start:stop]
-            if sequence.request_slot is None:
+            if sequence.slot is None:
                 continue  # it ended or was preempted since, and the round with it
             if not span.checks:
                 sequence.drafts.append(max(own[0], 0))  # as the device feeds a failed draw
@@ -121,21 +125,22 @@ class Scheduler:
     def _decode(self, step: Step) -> tuple[list[Sequence], list[Sequence]]:
         """Plan the one-token spans. Returns who has more to prefill, and who is due for a tick."""
         prefilling, due = [], []
-        for sequence, request_slot in list(self._running.items()):
-            if sequence.request_slot is None or sequence.awaits_verdicts:
+        for sequence, slot in list(self._running.items()):
+            if sequence.slot is None or sequence.awaits_verdicts:
                 continue
             if sequence.known == sequence.limit:
                 self._stop(sequence)  # its last token is on the way
                 continue
-            span = self.policy.next_span(sequence, request_slot, 2)
+            span = self.policy.next_span(sequence, slot, 2)
             if span.start < sequence.computed:
-                if not span.checks or self._make_room(step, sequence, span):
+                if not span.checks or self._make_room(step, sequence):
                     due.append(sequence)
             elif span.length > 1:
-                prefilling.append(sequence)
+                if self._make_room(step, sequence):
+                    prefilling.append(sequence)
             elif not step.budget or self._is_held(sequence):
                 continue
-            elif self._make_room(step, sequence, span):
+            elif self._make_room(step, sequence):
                 self._commit(step, sequence, span)
         return prefilling, due
 
@@ -155,65 +160,60 @@ class Scheduler:
         return spare if can_wait else step.budget
 
     def _catch_up(self, step: Step, sequences: list[Sequence]) -> bool:
-        """Returns whether the step had room for them all."""
+        """Returns whether the step had room for them all. A span is cut to the free pages."""
         for sequence in sequences:
-            if step.budget and sequence.request_slot is not None:
-                span = self.policy.next_span(sequence, sequence.request_slot, step.budget)
+            if step.budget and (slot := sequence.slot) is not None:
+                span = self.policy.next_span(sequence, slot, step.budget)
                 if span.length > step.budget:
                     return False
+                if not self.cache.grow(sequence, span.start + span.length, step.plan):
+                    span = self.policy.next_span(sequence, slot, sequence.room - span.start)
                 self._commit(step, sequence, span)
         return step.budget > 0
 
     def _admit(self, step: Step) -> None:
-        pool = self.pool
         while self._waiting and self._free_slots and step.budget:
             _, sequence = self._waiting[0]
-            held, reusable = self._prepare(sequence)
+            entries, reusable = self._prepare(sequence)
             if sequence.is_scoring:
                 reusable = min(reusable, sequence.scored)
-            shared, pages = pool.find_prefix(sequence, reusable), pool.pages_for(held)
-            if not self._can_admit(sequence, pages - pool.count_held(shared)):
+            prefix = self.cache.find_prefix(sequence, reusable)
+            if self.skips_prefill:
+                prefix = Prefix(sequence.known - 1, [[]] * self.cache.groups)
+            pages = self.cache.pages_to_admit(sequence, prefix, entries)
+            if self._running and not self._can_admit(sequence, pages):
                 return
             heapq.heappop(self._waiting)
             self.waiting_tokens -= sequence.known
-            self._start(step, sequence, shared, pages)
+            self._start(step, sequence, prefix, entries)
             self._catch_up(step, [sequence])
 
     def _prepare(self, sequence: Sequence) -> tuple[int, int]:
-        """The tokens that a sequence needs slots for at first, and how many it may find cached."""
+        """The entries that a sequence needs room for at first, and how many it may find cached."""
         # At least one token is computed in full, so a sparse read never meets a shared page in the
         # very step that writes it.
         return sequence.known, self.policy.frontier(sequence) - 1
 
     def _can_admit(self, sequence: Sequence, pages: int) -> bool:
-        # A page is left for each running sequence, or admission would soon be undone.
-        return pages + len(self._running) <= self.pool.available
+        # Each running sequence is left room to grow, or admission would soon be undone.
+        return pages + len(self._running) * self.cache.groups <= self.cache.pool.available
 
-    def _start(self, step: Step, sequence: Sequence, shared: list[int], pages: int) -> None:
-        pool = self.pool
-        pool.share(shared)
-        if sequence.counts_hits:
-            self.tally.cached_prompt_tokens += len(shared) * pool.page_size
-        sequence.request_slot = request_slot = self._running[sequence] = self._free_slots.pop()
-        sequence.pages = shared + [pool.take() for _ in range(pages - len(shared))]
-        sequence.exact = sequence.computed = len(shared) * pool.page_size
-        sequence.published, sequence.summarized = len(shared), 0
+    def _start(self, step: Step, sequence: Sequence, prefix: Prefix, entries: int) -> None:
+        sequence.slot = slot = self._running[sequence] = self._free_slots.pop()
+        sequence.exact = sequence.computed = prefix.tokens
+        sequence.summarized = sequence.evicted = 0
+        self.cache.admit(sequence, prefix, entries, step.plan)
+        self.tally.cached_prompt_tokens += prefix.tokens * sequence.counts_hits
+        self.tally.peak_running_rows = max(self.tally.peak_running_rows, len(self._running))
         sampling = sequence.draw, sequence.logit_rules, sequence.logprobs
-        step.plan.admitted.append(
-            Admission(request_slot, *sampling, sequence.tokens, sequence.prompt)
-        )
-        step.plan.new_pages += [(request_slot, *entry) for entry in enumerate(sequence.pages)]
+        step.plan.admitted.append(Admission(slot, *sampling, sequence.tokens, sequence.prompt))
 
-    def _make_room(self, step: Step, sequence: Sequence, span: Span) -> bool:
-        """Give the next token a slot, at the cost of the youngest; false if that is itself."""
-        if sequence.computed - span.evicted < len(sequence.pages) * self.pool.page_size:
-            return True
-        while not self.pool.available:
-            if self._preempt_youngest() is sequence:
+    def _make_room(self, step: Step, sequence: Sequence) -> bool:
+        """For its next token, at the cost of the youngest; false if that is the sequence itself."""
+        while sequence.computed >= sequence.room:
+            has_grown = self.cache.grow(sequence, sequence.computed + 1, step.plan)
+            if not has_grown and self._preempt_youngest() is sequence:
                 return False
-        page = self.pool.take()
-        step.plan.new_pages.append((self._running[sequence], len(sequence.pages), page))
-        sequence.pages.append(page)
         return True
 
     def _preempt_youngest(self) -> Sequence:
@@ -244,18 +244,11 @@ class Scheduler:
             sequence.known += 1
             sequence.drafted = span.drafts
 
-        block = span.start // self.policy.block_size
-        if span.read is Read.FULL:
-            if not (span.checks or span.evicted or sequence.is_offloading):
-                sequence.exact = end
-            if block < sequence.summarized:
-                # One more, since the block before may share its summary with those rewritten.
-                sequence.summarized = max(block - 1, 0)
-            if sequence.exact // self.pool.page_size > sequence.published and not span.evicted:
-                self.pool.publish(sequence)
-        elif sequence.summarized < block:
-            plan.stale_blocks.append((span.request_slot, range(sequence.summarized, block)))
-            sequence.summarized = block
+        self.policy.note(sequence, span, plan)
+        if span.read is Read.FULL and not (span.checks or span.evicted):
+            sequence.exact = end
+        if sequence.exact // self.cache.page_size > sequence.published and not span.evicted:
+            self.cache.publish(sequence)
 
     def _score(self, step: Step, sequence: Sequence, span: Span) -> None:
         """Ask for the logprobs of the prompt's tokens that the span is the first to predict."""
@@ -272,5 +265,5 @@ class Scheduler:
 
     def _stop(self, sequence: Sequence) -> None:
         self._free_slots.append(self._running.pop(sequence))
-        self.pool.release(sequence.pages)
-        sequence.request_slot, sequence.pages = None, []
+        self.cache.release(sequence)
+        sequence.slot = None

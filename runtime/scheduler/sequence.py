@@ -1,6 +1,5 @@
 from dataclasses import dataclass, field
 
-from ..modes.evict.ranges import ChunkRanges
 from .plan import PENDING, Draw, LogitRules
 
 
@@ -25,14 +24,18 @@ class Sequence:
     drafts: list[int] = field(default_factory=list)  # those of them that have come back
     awaits_verdicts: bool = False
     passes: int = 0  # spans that sampled
-    request_slot: int | None = None
-    pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # of its first whole pages
-    published: int = 0  # pages offered to the prefix cache
+    slot: int | None = None  # its request slot, while it runs
     rank: tuple[int, ...] = ()  # lower ranks are admitted first
     scored: int = 0  # places in the prompt whose next token has been scored
-    ranges: ChunkRanges | None = None  # under a budget; without one, slots are positions
-    is_offloading: bool = False  # its prompt is on its way to the host
+    # What the cache manager keeps:
+    pages: dict[int, list[int]] = field(default_factory=dict)  # by group; a freed one is scratch
+    room: int = 0  # the first position that some group has no page for
+    evicted: int = 0  # in the full groups, a token's entry is its position less this
+    slid: int = 0  # the page that the windows are kept behind
+    branch: int = 0  # where it parted from a prefix that another sequence had computed
+    shares_pages: bool = True
+    digests: list[bytes] = field(default_factory=list)  # of its first whole pages
+    published: int = 0  # pages offered to the prefix cache
 
     def __post_init__(self) -> None:
         self.prompt = self.known = len(self.tokens)

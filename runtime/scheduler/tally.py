@@ -11,9 +11,9 @@ class Tally:
     """Reads are counted in tokens of cache, summed over layers."""
 
     def __init__(
-        self, windows: Iterable[int | None], block_size: int, summary_share: float
+        self, windows: Iterable[int | None], block_size: int = 1, summary_share: float = 0.0
     ) -> None:
-        """`summary_share` is the size of the summaries over that of the cache."""
+        """windows: each layer's; summary_share: a full layer's summaries over its entries."""
         layers = Counter(windows)
         self._full_layers = layers.pop(None, 0)
         self._windows = [(window, count) for window, count in layers.items() if window]
@@ -34,6 +34,7 @@ class Tally:
         self.compressed_prompts = 0
         self.offloaded_prompts = 0
         self.peak_row_tokens = 0
+        self.peak_running_rows = 0
 
     @property
     def read_fraction(self) -> float:
@@ -53,7 +54,7 @@ class Tally:
             self.dense_reads += 0 if span.drafts else reads
             if span.evicted:
                 self.sparse_tokens += 1
-                self._reads -= reads - self._full_reads(held - span.length, span.length)
+                self._reads -= span.evicted * self._full_layers
             elif span.read is Read.SPARSE:
                 summarized = span.start // self._block_size
                 skipped = summarized + 1 - span.kept_blocks
@@ -71,7 +72,7 @@ class Tally:
     def count_eviction(self, entries: int, survivors: int) -> None:
         """It reads all keys twice, and then the survivors' keys and values."""
         self.evictions += 1
-        self._reads += self._full_reads(entries + survivors - 1, 1)
+        self._reads += (entries + survivors) * self._full_layers
 
     def _full_reads(self, start: int, length: int) -> int:
         reads = (start + length) * self._full_layers

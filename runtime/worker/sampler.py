@@ -9,7 +9,7 @@ from ...kernels.layout import Drafts, Draws
 from ...models.model import Model
 from ..config.settings import MOST_TOP_LOGPROBS
 from .logits_processor import LogitsProcessor
-from .packing import Shape
+from .shape import LogitColumns, Shape
 
 # Float32 copies of logits are made for this many rows at a time, which bounds their memory.
 WIDE_ROWS = 128
@@ -20,53 +20,52 @@ LEAST_LOGPROB = -9999.0
 class Sampler:
     """A report is [1 + 2 * MOST_TOP_LOGPROBS] float32: a logprob, the top ones, and their ids."""
 
-    def __init__(self, model: Model, request_slots: int, most_drafts: int, most_rows: int) -> None:
+    def __init__(self, model: Model, max_seqs: int, most_drafts: int, most_rows: int) -> None:
         self._decoder, self._vocabulary = model.decoder, model.vocabulary
-        self._request_slots, self._keeps_drafts = request_slots, most_drafts > 0
-        embedding = model.decoder.embedding  # for its dtype and device
-        self._draft_logits = embedding.new_empty(
-            request_slots * most_drafts + 1, model.config.vocabulary
+        self._max_seqs, self._keeps_drafts = max_seqs, most_drafts > 0
+        self._draft_logits = model.decoder.empty(
+            max_seqs * most_drafts + 1, model.config.vocabulary
         )
-        self.reports = embedding.new_zeros(
-            most_rows, 1 + 2 * MOST_TOP_LOGPROBS, dtype=torch.float32
-        )
+        self.reports = model.decoder.empty(most_rows, 1 + 2 * MOST_TOP_LOGPROBS).float().zero_()
 
     @cached_property
     def processor(self) -> LogitsProcessor:
         """Its tables are large, so they are made when the first row with rules is admitted."""
-        return LogitsProcessor(self._request_slots, self._vocabulary, self._decoder.device)
+        return LogitsProcessor(self._max_seqs, self._vocabulary, self._decoder.device)
 
     def sample(
-        self, shape: Shape, states: Tensor, lines: Tensor, following: Tensor | None, out: Tensor
+        self,
+        shape: Shape,
+        states: Tensor,
+        columns: LogitColumns[Tensor],
+        following: Tensor | None,
+        out: Tensor,
     ) -> None:
         """Draw tokens into out [R], and fill `reports` if the shape asks for logprobs.
 
-        lines:     the step's packed section of logits
         following: [R], the token that was fed after each row, if drafts are checked
         """
         kernels, logits = self._decoder.kernels, self._decoder.logits(states)
         if shape.sparse and self._keeps_drafts:
-            self._draft_logits[lines[1]] = logits
+            self._draft_logits[columns.kept_in] = logits
         size = WIDE_ROWS if shape.processes_logits or shape.logprobs else len(logits)
         for start in range(0, len(logits), size):
             rows = slice(start, min(start + size, len(logits)))
-            _, _, checked_with, request_slots, *words = lines[:, rows]
-            draws = Draws(*(word.view(torch.float32) for word in words[:3]), *words[3:])
+            own = LogitColumns(*(column[rows] for column in columns))
+            draws = _draws(own)
             raw = processed = logits[rows, : self._vocabulary]
             if shape.processes_logits:
-                processed = kernels.process_logits(
-                    raw, request_slots, draws.positions, self.processor.tables
-                )
+                tables = self.processor.tables
+                processed = kernels.process_logits(raw, own.rule_slots, own.positions, tables)
             tokens = kernels.sample(processed, draws)
             if following is not None:
                 kept = self._draft_logits[:, : self._vocabulary]
-                kernels.verify(
-                    processed, draws, Drafts(following[rows], checked_with, kept), tokens
-                )
+                drafts = Drafts(following[rows], own.checked_with, kept)
+                kernels.verify(processed, draws, drafts, tokens)
             if shape.processes_logits:
-                self.processor.count(request_slots, tokens)
+                self.processor.count(own.rule_slots, tokens)
             if shape.logprobs:
-                _report(raw, tokens, shape.top_count, self.reports[rows])
+                _report(raw, tokens, shape.top_logprobs, self.reports[rows])
             out[rows] = tokens
 
     def score(self, states: Tensor, targets: Tensor, with_top: bool) -> Tensor:
@@ -77,6 +76,18 @@ class Sampler:
             logits = self._decoder.logits(own_states)[:, : self._vocabulary]
             _report(logits, own_targets, with_top, own_reports)
         return reports
+
+
+def _draws(columns: LogitColumns[Tensor]) -> Draws:
+    return Draws(
+        temperatures=columns.temperatures.view(torch.float32),
+        top_ps=columns.top_ps.view(torch.float32),
+        min_ps=columns.min_ps.view(torch.float32),
+        top_ks=columns.top_ks,
+        seeds_low=columns.seeds_low,
+        seeds_high=columns.seeds_high,
+        positions=columns.positions,
+    )
 
 
 def _report(logits: Tensor, tokens: Tensor, with_top: bool, out: Tensor) -> None:

@@ -52,7 +52,7 @@ def test_compare_keeps_its_reference_unquantised(command):
 
 
 def test_a_tuned_preset_comes_with_its_fp8_flags(command, monkeypatch):
-    monkeypatch.setattr("sparsegen.runtime.compare.arms.fastest_within", lambda *_: "dense-fp8")
+    monkeypatch.setattr("sparsegen.runtime.compare.session.fastest_within", lambda *_: "dense-fp8")
     done, _ = command("compare", "llama", "--dense", "--kv-cache-dtype", "fp8", "--max-kl", 1)
     assert "--preset tuned.yaml --kv-cache-dtype fp8" in " ".join(done.stderr.split())
 

@@ -63,7 +63,9 @@ def test_products(target, tokens, depth, group, hopper_tiles):
 def test_converted_weights_are_rounded_to_nearest_at_each_outputs_scale():
     weight = torch.randn(9, 300) * torch.logspace(-6, 2, 9)[:, None]
     weight[4] = 0
-    layer, peaks = fp8.quantize_linear(Linear(weight)), weight.abs().amax(1, keepdim=True)
+    peaks = weight.abs().amax(1, keepdim=True)
+    codes, scales = fp8.quantize_outputs(weight, peaks)
+    layer = Linear(codes, None, scales, 300)
     torch.testing.assert_close(layer.scales * 448, peaks, atol=1e-12, rtol=2**-8)
     assert torch.equal(layer.weight, codes_of(weight / layer.scales))
     widened = fp8.widened(layer, torch.float32).weight

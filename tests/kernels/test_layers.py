@@ -65,6 +65,18 @@ def test_add_norm(target, parts, centred):
         assert_close(actual, rms_normed(total, norm))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, "half"])
+def test_an_update_is_normed_before_it_is_added(target, dtype):
+    dtype = target.half if dtype == "half" else dtype
+    residual, added = target.randn(5, 1100, dtype=dtype), 9 * target.randn(3, 5, 1100, dtype=dtype)
+    norm, update_norm = (Norm(target.randn(1100) / 4, None, 1e-2) for _ in range(2))
+    total = residual.float() + rms_normed(added.float().sum(0), update_norm)
+    actual = target.kernels.add_norm(residual, added, norm, update_norm)
+    assert_close(residual, total, dtype)
+    assert_close(actual, rms_normed(total, norm), dtype)
+    assert actual.dtype == dtype
+
+
 @pytest.mark.parametrize("gated", [True, False])
 @pytest.mark.parametrize("activation", FORMULAS)
 def test_activate(target, activation, gated):

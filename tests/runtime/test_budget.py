@@ -6,16 +6,16 @@ from hypothesis import strategies as st
 
 from sparsegen.runtime.config.options import Options
 from sparsegen.runtime.modes.evict.ranges import ChunkRanges
-from sparsegen.runtime.scheduler.policies import Bounded, Dense
+from sparsegen.runtime.scheduler.policy import Policy as Dense
 from sparsegen.runtime.scheduler.scheduler import Limits
-from support.fake_device import PAGE, PROMPTS, simulate
+from support.fake_device import MAX_LEN, PROMPTS, WINDOWS, least_pages, simulate
 
 
-def bounded(rows, *arguments, stop=None, prefix_caching=True, **changes):
+def bounded(rows, *arguments, stop=None, prefix_caching=True, windows=(None,), **changes):
     usual = {"kv_budget": 24, "evict_window": 3, "protected_tokens": 2}
     eviction = Options.resolve("evict", usual | changes).eviction
     options = {"stop": stop, "prefix_caching": prefix_caching, "eviction": eviction}
-    return simulate(Bounded(), rows, *arguments, **options)
+    return simulate(Dense(), rows, *arguments, windows=windows, **options)
 
 
 @settings(max_examples=400)
@@ -25,16 +25,18 @@ def bounded(rows, *arguments, stop=None, prefix_caching=True, **changes):
     every=st.sampled_from([1, 8, 10]),
     compress=st.booleans(),
     spare_pages=st.integers(0, 8),
+    windows=WINDOWS.filter(lambda windows: None in windows),
     limits=st.builds(
         Limits, st.integers(1, 8), st.sampled_from([1, 7, 100]), st.sampled_from([0, 6])
     ),
     prefix_caching=st.booleans(),
 )
 def test_every_row_ends_as_it_would_alone_in_a_large_cache(
-    rows, budget, every, compress, spare_pages, limits, prefix_caching
+    rows, budget, every, compress, spare_pages, windows, limits, prefix_caching
 ):
     own = {"kv_budget": budget, "evict_every": every, "compress_prompts": compress, "stop": 0}
-    pages = -(-budget // PAGE) + spare_pages
+    own["windows"] = windows
+    pages = least_pages(Dense(), [([], MAX_LEN)], windows, budget) + spare_pages
     together, tally, _ = bounded(rows, pages, limits, prefix_caching=prefix_caching, **own)
     assert together == [bounded([row], **own)[0][0] for row in rows]
     assert tally.peak_row_tokens <= max(budget, *(0 if compress else len(p) for p, _ in rows))

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from sparsegen.runtime import Engine, Request, SetupError
 from sparsegen.runtime.config.options import Options
 from sparsegen.runtime.engine.loading import load_weights, read_outline
-from sparsegen.runtime.worker.cache import WORKSPACE_BYTES
+from sparsegen.runtime.worker.memory import WORKSPACE_BYTES
 from support.checkpoints import GPT2, GROUPED, SMOL, copy_real, edit_json
 from support.engines import generate, load, prompts, token_ids
 
@@ -212,7 +212,7 @@ def test_unseeded_repeats_differ_and_a_rerun_does_not(tiny):
 def test_overflowing_logits_fail_their_row_alone(tiny):
     engine = load(tiny("llama"), max_tokens=4)
     expected = token_ids(engine, [[1, 2]])
-    engine.model.decoder.embedding[255] = torch.inf
+    engine.model.decoder.vocabulary.embedding[255] = torch.inf
     broken, good = generate(engine, [[255], [1, 2]])
     assert (broken.error.code, [good.token_ids]) == ("non_finite_logits", expected)
 
@@ -225,6 +225,6 @@ def test_requests_stream_and_an_abandoned_job_frees_the_engine(tiny):
     with pytest.raises(SetupError, match="still generating"):
         next(engine.generate([]))
     results.close()
-    assert engine.pool.available == engine.pool.capacity
+    assert engine.cache.pool.available == engine.cache.pool.capacity
     assert token_ids(engine, prompts(40)) == expected
     assert token_ids(engine, prompts(40), max_tokens=0) == [[]]

@@ -8,7 +8,7 @@ import yaml
 from sparsegen.presets import shipped
 from sparsegen.runtime import SetupError
 from sparsegen.runtime.worker import packing
-from sparsegen.runtime.worker.attention import indexed, unpacked
+from sparsegen.runtime.worker.attention import bundles, indexed, latent
 from support.checkpoints import oracle_logits, save_byte_tokenizer
 from support.engines import (
     THIN,
@@ -39,8 +39,8 @@ def test_output_does_not_depend_on_the_form_or_the_batch(tiny, target, name, mod
     expected = token_ids(alone, rows)
     assert (alone.stats.blocks_skipped > 0) == ("block_size" in mode)
     monkeypatch.setattr(packing, "SHORT_PASS_PREFIX", 100)
-    monkeypatch.setattr(unpacked, "BUNDLE_TOKENS", 90)
-    monkeypatch.setattr(unpacked, "MOST_HEADS", 3)
+    monkeypatch.setattr(bundles, "BUNDLE_TOKENS", 90)
+    monkeypatch.setattr(latent, "MOST_HEADS", 3)
     monkeypatch.setattr(indexed, "SCORED_QUERIES", 32)
     for pads in (False, True):
         engine = load(tiny(name), target, **mode, kv_cache_tokens=384, max_num_batched_tokens=100)
@@ -51,7 +51,7 @@ def test_output_does_not_depend_on_the_form_or_the_batch(tiny, target, name, mod
 
 
 def test_the_cache_holds_one_row_and_the_keys_of_each_indexer(tiny):
-    tensors = load(tiny("glm-dsa")).runner.cache.tensors
+    tensors = load(tiny("glm-dsa")).runner.cache.groups[0].tensors
     sizes = {name: (len(tensor), *tensor.shape[2::2]) for name, tensor in tensors.items()}
     assert sizes == {"k": (3, 1, 32 + 8), "index": (2, 1, 16)}
 

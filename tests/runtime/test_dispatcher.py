@@ -51,7 +51,7 @@ def test_rows_that_come_late_join_a_running_batch(tiny):
             yield NO_ROW_YET
         yield second
 
-    job, results = engine.start_job(feed()), []
+    job, results = engine.start_loop(feed()), []
     while len(results) < 2:
         results += job.run()
     assert engine.stats.steps < 45

@@ -34,19 +34,23 @@ def masked_oracle_logits(folder, prompt, output, eviction):
         eviction.kv_budget if eviction.compress_prompts else max(eviction.kv_budget, len(prompt))
     )
 
-    def attend(module, q, k, v, _, scaling, **__):
+    def attend(module, q, k, v, _, scaling, sliding_window=None, softcap=None, **__):
         group, length = q.shape[1] // k.shape[1], k.shape[2]
         visible = torch.ones(k.shape[1], length, length, dtype=torch.bool).tril()
-        for pause in range(first, length, eviction.interval):
+        if sliding_window:
+            visible = visible.triu(1 - sliding_window)
+        for pause in range(length if sliding_window else first, length, eviction.interval):
             held = visible[:, pause - 1].nonzero()[:, 1].view(k.shape[1], -1)
             keys = k[0].take_along_dim(held[..., None], 1).transpose(0, 1)
             latest = q[0, :, pause - eviction.window : pause].transpose(0, 1)
             kept = held.gather(1, reference_survivors(latest, keys, scaling, eviction))
             stays = torch.zeros(k.shape[1], pause, dtype=torch.bool).scatter(1, kept, True)
             visible[:, pause:, :pause] = stays[:, None]
-        mask = visible.repeat_interleave(group, 0)
-        sdpa = torch.nn.functional.scaled_dot_product_attention
-        return sdpa(q, k, v, mask, scale=scaling, enable_gqa=True).transpose(1, 2), None
+        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+        logits = q @ k.mT * scaling
+        logits = softcap * (logits / softcap).tanh() if softcap else logits
+        weights = logits.masked_fill(~visible.repeat_interleave(group, 0), -torch.inf).softmax(-1)
+        return (weights @ v).transpose(1, 2), None
 
     transformers.AttentionInterface.register("evicting", attend)
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -57,15 +61,15 @@ def masked_oracle_logits(folder, prompt, output, eviction):
 
 
 @on_devices
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2"])
 @pytest.mark.parametrize(
     "settings", [{}, {"compress_prompts": True}, {"kv_cache_tokens": 64}], ids=str
 )
 def test_logits_are_those_of_attention_to_the_survivors(tiny, target, name, settings):
-    rows, engine = (
-        prompts(20, 150),
-        load(tiny(name), target, **EVICT | settings, enforce_eager=True),
-    )
+    if name == "gemma2" and "kv_cache_tokens" in settings:
+        settings = {"kv_cache_tokens": 128}  # its windows need room too
+    rows = prompts(20, 230 if name == "gemma2" else 150)
+    engine = load(tiny(name), target, **EVICT | settings, enforce_eager=True)
     eviction = eviction_of(**settings)
     for row, output, logits in zip(rows, *logits_by_prompt(engine, rows, 60), strict=True):
         expected = masked_oracle_logits(tiny(name), row, output, eviction)
@@ -101,7 +105,10 @@ def test_output_depends_on_neither_batch_nor_cache(tiny, target, name, settings,
     monkeypatch.setattr(evictor, "MOST_SCORES", 300)
     tight = load(tiny(name), target, **settings, kv_cache_tokens=64, max_num_batched_tokens=25)
     assert token_ids(tight, rows) == expected
-    assert (tight.stats.offloaded_prompts, tight.pool.available) == (3, tight.pool.capacity)
+    assert (tight.stats.offloaded_prompts, tight.cache.pool.available) == (
+        3,
+        tight.cache.pool.capacity,
+    )
 
 
 @on_devices
@@ -168,8 +175,6 @@ def test_a_prompt_that_the_host_cannot_hold_fails_alone(tiny, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("mistral", {}, "see the last 19 tokens"),
-        ("qwen2-half-sliding", {}, "see the last 21 tokens"),
         ("glm-dsa", {}, "its own trained indexer"),
         ("llama", {"kv_budget": 13}, "leaves nothing to choose"),
         ("llama", {"evict_every": 48}, "leaves nothing to choose"),

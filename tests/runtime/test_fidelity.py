@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sparsegen.runtime.compare.fidelity import DenseStates, Fidelity
-from sparsegen.runtime.compare.forcing import Script
+from sparsegen.runtime.engine.forcing import Script
 from support.checkpoints import oracle
 from support.engines import LOSSLESS, THIN, load, logits_by_prompt, prompts
 from support.targets import on_devices

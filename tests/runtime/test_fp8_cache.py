@@ -6,7 +6,16 @@ import pytest
 import torch
 
 from support.checkpoints import edit_json, oracle, oracle_logits
-from support.engines import LOSSLESS, THIN, generate, load, logits_by_prompt, prompts, token_ids
+from support.engines import (
+    LOSSLESS,
+    THIN,
+    every_block_kept,
+    generate,
+    load,
+    logits_by_prompt,
+    prompts,
+    token_ids,
+)
 from support.fp8 import fp8_cache_oracle
 from support.targets import on_devices, on_triton
 
@@ -55,7 +64,9 @@ def test_an_fp8_cache_is_smaller_and_close(tiny, tmp_path, target, name):
     assert errors.min() > 1e-3
     assert errors.median() < 0.1
     assert errors.max() < 0.4  # unrelated logits would be at 1.4
-    sizes = (sum(p.nbytes for p in e.runner.cache.tensors.values()) for e in (plain, small))
+    sizes = (
+        sum(p.nbytes for p in e.runner.cache.groups[0].tensors.values()) for e in (plain, small)
+    )
     assert next(sizes) > 3 * next(sizes)
 
 
@@ -76,8 +87,8 @@ def test_fp8_works_in_every_mode(tiny, target, name):
     assert lossless.stats.draft_rounds > 0
     sparse = load(tiny(name), target, **THIN | FP8)
     assert agreeing(sparse) < 8
-    sparse._policy.kept_blocks = lambda blocks: blocks
-    assert agreeing(sparse) >= 8
+    with every_block_kept():
+        assert agreeing(sparse) >= 8
 
 
 @on_triton

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparsegen.runtime.worker import packing
-from sparsegen.runtime.worker.packing import Shape
+from sparsegen.runtime.worker.shape import Shape
 from support.engines import LOSSLESS, THIN, load, prompts, token_ids
 from support.eviction import EVICT
 from support.targets import GPU, on_both_backends, on_devices
@@ -42,10 +42,10 @@ def test_padding_writes_to_no_live_slot(tiny, target):
     for pads in (False, True):
         engine = load(tiny("llama"), target, preset="dense", kv_cache_tokens=4096)
         # Hand out the first page and the last, with free ones between.
-        blank = engine.pool._blank
+        blank = engine.cache.pool._blank
         blank.append(blank.pop(0))
         engine.runner.pads = pads
-        tensors = engine.runner.cache.tensors
+        tensors = engine.runner.cache.groups[0].tensors
         tensors["k"].fill_(torch.nan)
         tensors["v"].fill_(torch.nan)
         if target == GPU:

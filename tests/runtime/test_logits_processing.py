@@ -147,10 +147,10 @@ def test_samples_share_their_prompts_pages(tiny, target, mode, prefix_caching):
     row = Request(prompt_token_ids=prompts(390)[0], temperature=1.0, max_tokens=9, seed=1)
     settings = mode | {"prefix_caching": prefix_caching, "max_num_batched_tokens": 100}
     engine = load(tiny("llama"), target, kv_cache_tokens=1024, **settings)
-    taken, take = [], engine.pool.take
-    engine.pool.take = lambda: taken.append(page := take()) or page
+    taken, take = [], engine.cache.pool.take
+    engine.cache.pool.take = lambda: taken.append(page := take()) or page
     [result] = generate(engine, [replace(row, n=5)])
-    assert len(taken) == 384 // engine.pool.page_size + 5
+    assert len(taken) == 384 // engine.cache.page_size + 5
     assert len({tuple(sample.token_ids) for sample in result.samples}) == 5
     stats = engine.stats
     assert (stats.prompt_tokens, stats.cached_prompt_tokens, stats.output_tokens) == (390, 0, 45)
@@ -165,7 +165,7 @@ def test_a_failed_sample_ends_its_row(tiny):
         engine, [Request(prompt="a" * 20, n=4), Request(prompt="b", max_tokens=2)]
     )
     assert (failed.error.code, len(good.token_ids)) == ("cache_too_small", 2)
-    assert engine.pool.available == engine.pool.capacity
+    assert engine.cache.pool.available == engine.cache.pool.capacity
 
 
 @pytest.mark.parametrize(("kept", "left"), [(5, 5), (-1, 508), (-1000, None), (600, None)])

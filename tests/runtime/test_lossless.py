@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from sparsegen.kernels.torch_ops import sampling
 from sparsegen.runtime import Request, SetupError
-from sparsegen.runtime.modes import table as modes
+from sparsegen.runtime.modes.lossless import mode as modes
 from support.engines import LOSSLESS, load, prompts, rows_that_share_a_prefix, token_ids
 from support.targets import TWINS, on_devices, on_triton
 
@@ -58,7 +58,7 @@ def test_a_stop_among_accepted_drafts_ends_the_row(tiny, target):
     [output] = token_ids(dense, [prompt], max_tokens=12)
     rows = [Request(prompt_token_ids=prompt, stop_token_ids=[token]) for token in output]
     assert token_ids(lossless, rows) == token_ids(dense, rows)
-    assert lossless.pool.available == lossless.pool.capacity
+    assert lossless.cache.pool.available == lossless.cache.pool.capacity
 
 
 @on_devices

@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from support.codes import decoded, quantized
-from support.engines import THIN, load, prompts, rows_that_share_a_prefix, token_ids
+from support.engines import (
+    THIN,
+    every_block_kept,
+    load,
+    prompts,
+    rows_that_share_a_prefix,
+    token_ids,
+)
 from support.targets import Target, on_devices, on_triton
 
 MODES = {
@@ -44,22 +51,21 @@ def test_output_does_not_depend_on_how_rows_are_run(tiny, target, mode):
 
 
 @on_devices
-@pytest.mark.parametrize("name", ["llama", "qwen2-half-sliding", "gpt2", "deepseek-v2"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "deepseek-v2"])
 def test_sparse_with_every_block_selected_equals_dense(tiny, target, name):
     rows = sampled_rows()
     dense = token_ids(load(tiny(name), target, preset="dense"), rows)
     engine = load(tiny(name), target, **THIN)
     assert token_ids(engine, rows) != dense
-    # No setting does this: a step that keeps every block is planned as a dense one.
-    engine._policy.kept_blocks = lambda blocks: blocks
-    assert token_ids(engine, rows) == dense
+    with every_block_kept():
+        assert token_ids(engine, rows) == dense
     assert engine.stats.sparse_tokens > 0
     assert token_ids(load(tiny(name), target, **THIN | {"sparse_ratio": 1.0}), rows) == dense
 
 
 def cached(engine, tensor, entries):
     """[layers, heads, entries, width] of the row in the first request slot."""
-    cache = engine.runner.cache
+    [cache] = engine.runner.cache.groups
     return cache.tensors[tensor][:, cache.table[1]].transpose(1, 2).flatten(2, 3)[:, :, :entries]
 
 

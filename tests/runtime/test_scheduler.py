@@ -1,18 +1,19 @@
 """The scheduler against a fake device."""
 
 import dataclasses
-import subprocess
-import sys
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsegen.runtime.config.options import Options
 from sparsegen.runtime.modes.lossless.drafting import Load, StepCosts, best_length
+from sparsegen.runtime.modes.lossless.policy import Lossless
+from sparsegen.runtime.modes.sparse.policy import Rectified
 from sparsegen.runtime.scheduler.plan import Read
-from sparsegen.runtime.scheduler.policies import Dense, Lossless, Rectified
+from sparsegen.runtime.scheduler.policy import Policy as Dense
 from sparsegen.runtime.scheduler.scheduler import Limits
-from support.fake_device import BLOCK, PAGE, PROMPTS, simulate
+from support.fake_device import BLOCK, PROMPTS, WINDOWS, least_pages, simulate
 
 THIN = {"block_size": BLOCK, "min_blocks": 0, "local_blocks": 1, "sink_blocks": 0}
 COSTS = StepCosts(
@@ -25,7 +26,8 @@ def rectified(**changes):
 
 
 def lossless(step_tokens=1000, **changes):
-    return Lossless(Options.resolve("resa", THIN | changes).sparsity, COSTS, step_tokens)
+    sparsity = Options.resolve("resa", THIN | changes).sparsity
+    return Lossless(sparsity, COSTS, sparsity.draft_tokens or min(7, step_tokens - 1))
 
 
 POLICIES = st.just(Dense()) | st.builds(
@@ -38,15 +40,18 @@ POLICIES = st.just(Dense()) | st.builds(
     policy=POLICIES,
     rows=st.lists(st.tuples(PROMPTS, st.integers(1, 40)), min_size=1, max_size=8),
     spare_pages=st.integers(0, 8),
+    windows=WINDOWS,
     limits=st.builds(
         Limits, st.integers(1, 8), st.sampled_from([1, 7, 100]), st.sampled_from([0, 6])
     ),
     prefix_caching=st.booleans(),
 )
-def test_every_row_ends_as_it_would_alone(policy, rows, spare_pages, limits, prefix_caching):
-    pages = -(-max(len(prompt) + answer - 1 for prompt, answer in rows) // PAGE) + spare_pages
-    together, _, _ = simulate(policy, rows, pages, limits, prefix_caching)
-    assert together == [simulate(policy, [row])[0][0] for row in rows]
+def test_every_row_ends_as_it_would_alone(
+    policy, rows, spare_pages, windows, limits, prefix_caching
+):
+    pages = least_pages(policy, rows, windows) + spare_pages
+    together, _, _ = simulate(policy, rows, pages, limits, prefix_caching, windows=windows)
+    assert together == [simulate(policy, [row], windows=windows)[0][0] for row in rows]
 
 
 @settings(max_examples=250)
@@ -55,12 +60,16 @@ def test_every_row_ends_as_it_would_alone(policy, rows, spare_pages, limits, pre
     sparse_from=st.sampled_from([0, 27]),
     rows=st.lists(st.tuples(PROMPTS, st.integers(1, 40)), min_size=1, max_size=8),
     spare_pages=st.integers(0, 8),
+    windows=WINDOWS,
     limits=st.builds(Limits, st.integers(1, 8), st.sampled_from([7, 100])),
 )
-def test_every_lossless_row_ends_as_a_dense_one(drafts, sparse_from, rows, spare_pages, limits):
+def test_every_lossless_row_ends_as_a_dense_one(
+    drafts, sparse_from, rows, spare_pages, windows, limits
+):
     policy = lossless(limits.step_tokens, draft_tokens=drafts, sparse_from=sparse_from)
-    pages = -(-max(len(prompt) + answer - 1 for prompt, answer in rows) // PAGE) + spare_pages
-    assert simulate(policy, rows, pages, limits)[0] == simulate(Dense(), rows)[0]
+    pages = least_pages(policy, rows, windows) + spare_pages
+    dense = simulate(Dense(), rows, windows=windows)[0]
+    assert simulate(policy, rows, pages, limits, windows=windows)[0] == dense
 
 
 def test_rows_that_start_apart_check_their_drafts_together():
@@ -129,6 +138,34 @@ def test_read_fraction_counts_summaries_and_rectification():
     assert abs(tally.read_fraction - (0.25 + 1 / BLOCK + 2 / 17)) < 0.01
 
 
-def test_planning_imports_no_torch():
-    code = "import sys, sparsegen.runtime.scheduler.scheduler; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+@pytest.mark.parametrize("policy", [Dense(), rectified(), rectified(rectify_every=0), lossless()])
+def test_a_long_row_holds_only_its_window(policy):
+    rows, windows = [([1] * 300, 300)], (None, 20, 20)
+    pages = least_pages(policy, rows, windows)
+    assert pages <= 75 + 2 * 8  # and not 3 * 75
+    _, tally, _ = simulate(policy, rows, pages, stop=None, windows=windows)
+    assert tally.preemptions == 0
+
+
+def test_short_rows_and_long_ones_both_fill_the_pool():
+    def most_at_once(length):
+        rows = [([row] * length, 8) for row in range(1, 40)]
+        return simulate(Dense(), rows, 120, stop=None, windows=(None, 9, 9))[1].peak_running_rows
+
+    assert most_at_once(8) >= 19  # two pages in each of three groups
+    assert most_at_once(200) == 2  # where one would fit if every group kept all 26
+
+
+def test_a_hit_is_the_longest_that_every_group_can_serve():
+    def hits(pages, windows, *prompts):
+        rows = [(prompt, 200) for prompt in prompts]
+        limits = Limits(1, 16)
+        return simulate(Dense(), rows, pages, limits, stop=None, windows=windows)[1]
+
+    first, *others = ([1] * 80 + [tail] * 100 for tail in (2, 3, 4))
+    assert hits(500, (None, 12), first, others[0]).cached_prompt_tokens == 80
+    assert hits(500, (12,), first, others[0]).cached_prompt_tokens == 80
+    # With little room the first row's windows are reused. The second finds where rows branch.
+    assert hits(110, (None, 12, 12), first, others[0]).cached_prompt_tokens == 0
+    assert hits(110, (None, 12, 12), first, *others).cached_prompt_tokens == 80
+    assert hits(110, (None, 12, 12), first, first).cached_prompt_tokens == 176

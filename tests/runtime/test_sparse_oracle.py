@@ -13,7 +13,7 @@ from support.engines import prompts
 from support.sparse_oracle import RESA, Method, SparseOracle
 from support.targets import TWINS, on_devices
 
-FAMILIES = ["llama", "qwen2-half-sliding"]
+FAMILIES = ["llama", "gemma2", "gemma3"]
 TOLERANCE = 2e-4  # of a logprob
 TIE = {"torch": 1e-3, "triton": 2e-2}  # nats; Triton scores the low-bit copy in half precision
 SMALL = {"block_size": 4, "sparse_ratio": 0.2, "min_blocks": 5, "rectify_every": 8}

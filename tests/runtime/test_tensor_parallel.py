@@ -52,6 +52,7 @@ def assert_same_logits(one, several):
         ("llama-biased-tied", 2, THINNING),
         ("qwen3", 4, THINNING),  # two ranks to a KV head
         ("deepseek-v3", 2, THINNING),
+        ("gemma3", 2, [THIN, LOSSLESS, EVICT | {"kv_cache_tokens": 128}]),
         ("deepseek-v2", 2, []),
         ("glm-dsa", 2, []),
         ("qwen3-moe", 2, THINNING[:1]),
@@ -64,10 +65,10 @@ def test_ranks_give_the_logits_and_tokens_of_one(tiny, name, ranks, modes):
     with closing(load(tiny(name), preset="dense", tensor_parallel_size=ranks)) as several:
         assert_same_logits(one, several)
         share, whole = (engine.model.decoder for engine in (several, one))
-        assert share.config.heads * ranks == whole.config.heads
-        assert share.embedding.numel() < whole.embedding.numel()
-        for own, full in zip(share.stacks, whole.stacks, strict=True):
-            assert own.weight.numel() * ranks == full.weight.numel()
+        assert share.config.mixers[0].heads * ranks == whole.config.mixers[0].heads
+        assert share.vocabulary.embedding.numel() < whole.vocabulary.embedding.numel()
+        for own, full in zip(*(x.layers[-1].mlp.expert_sizes for x in (share, whole)), strict=True):
+            assert own.weights * ranks == full.weights
 
         rows = rows_that_share_a_prefix()[1:4]
         for row in rows:

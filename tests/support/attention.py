@@ -8,13 +8,14 @@ import torch
 from sparsegen.kernels.layout import PagedKV, Queries
 
 
-def attention(q, k, v, visible, scale):
+def attention(q, k, v, visible, scale, cap=None):
     """q [E, Hq, D] over k [L, Hkv, D] and v [L, Hkv, Dv], where visible [E, L] allows."""
     group = q.shape[1] // k.shape[1]
     k, v = (x.float().repeat_interleave(group, 1) for x in (k, v))
     chunks = []
     for rows, allowed in zip(q.float().split(128), visible.split(128), strict=True):
         logits = torch.einsum("ehd,lhd->hel", rows, k) * scale
+        logits = cap * (logits / cap).tanh() if cap else logits
         weights = logits.masked_fill(~allowed, -torch.inf).softmax(-1).nan_to_num(0)
         chunks.append(torch.einsum("hel,lhd->ehd", weights, v))
     return torch.cat(chunks)
@@ -50,14 +51,14 @@ class Case:
         op(self.q, self.kv, self.queries, out, scale or self.scale, *args, **options)
         return out.float()
 
-    def expected(self, masks=None, scale=None, **options):
+    def expected(self, masks=None, scale=None, cap=None, **options):
         outputs = []
         for index, q in enumerate(self.q.split(self.counts)):
             k, v = self.keys[index], self.values[index]
             visible = visibility(len(q), len(k), q.device, **options)
             if masks:
                 visible = visible & masks[index]
-            outputs.append(attention(q, k, v, visible, scale or self.scale))
+            outputs.append(attention(q, k, v, visible, scale or self.scale, cap))
         return torch.cat(outputs)
 
 

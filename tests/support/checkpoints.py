@@ -1,5 +1,6 @@
 """Tiny random checkpoints saved by transformers, and copies of real ones."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -48,6 +49,24 @@ YARN = {
 }
 # With fewer heads, ReLU leaves many scores at exactly 0, and ties decide.
 INDEXED = LATENT | {"index_n_heads": 32, "index_head_dim": 16, "index_topk": 8}
+# The caps bite, and the scale is not that of the head size.
+GEMMA = GROUPED | {"head_dim": 24, "query_pre_attn_scalar": 40, "sliding_window": 21}
+# Tied to its scaled embeddings, a random head would only repeat the last token.
+UNTIED = {"tie_word_embeddings": False}
+GEMMA3 = GEMMA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+    },
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 CONFIGS = {
     "deepseek-v2": ("deepseek_v2", LATENT | {"q_lora_rank": None, "attention_bias": True}),
     "deepseek-v2-groups": ("deepseek_v2", LATENT | YARN | {"topk_method": "group_limited_greedy"}),
@@ -57,6 +76,16 @@ CONFIGS = {
         LATENT | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
     ),
     "deepseek-v32": ("deepseek_v32", INDEXED | YARN),
+    "gemma2": (
+        "gemma2",
+        GEMMA | UNTIED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+    ),
+    "gemma3": ("gemma3_text", GEMMA3 | UNTIED),
+    "gemma3-wrapped": (
+        "gemma3",
+        {"text_config": GEMMA3, "vision_config": VISION | {"image_size": 28, "patch_size": 14}}
+        | {"mm_tokens_per_image": 4},
+    ),
     "glm-dsa": ("glm_moe_dsa", INDEXED | {"index_topk_pattern": "FSF"}),
     "glm-lite": ("glm4_moe_lite", LATENT | {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
     "qwen3-moe": (
@@ -83,6 +112,12 @@ CONFIGS = {
         },
     ),
     "mistral": ("mistral", GROUPED | {"sliding_window": 19}),
+    "ministral": (
+        "ministral",
+        GROUPED
+        | {"head_dim": 16, "sliding_window": 19, "num_hidden_layers": 3}
+        | {"layer_types": ["full_attention", "full_attention", "sliding_attention"]},
+    ),
     "qwen2-yarn": ("qwen2", GROUPED | {"rope_parameters": STRETCHED | {"rope_type": "yarn"}}),
     "qwen2-half-sliding": (
         "qwen2",
@@ -100,14 +135,16 @@ CONFIGS = {
 
 def save_tiny(name, folder, **save_options):
     model_type, options = CONFIGS[name]
-    config = transformers.AutoConfig.for_model(model_type, **options)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(options))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config)
         for parameter_name, parameter in model.named_parameters():
             # Norms start at 1 and biases at 0, where a mistake with either would not show.
             is_gain = parameter.ndim == 1 and parameter_name.endswith("weight")
-            torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)
+            torch.nn.init.normal_(
+                parameter, mean=float(is_gain and "gemma" not in model_type), std=0.2
+            )
         for buffer_name, buffer in model.named_buffers():
             if buffer_name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.1)
@@ -145,7 +182,10 @@ def edit_json(path, remove=(), **changes):
 
 
 def oracle(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    options = {"dtype": torch.float32}
+    if transformers.AutoConfig.from_pretrained(folder).model_type == "gemma2":
+        options["attn_implementation"] = "eager"  # the others drop the soft cap
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
 
 def oracle_logits(reference, prompt, output):

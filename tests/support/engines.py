@@ -1,9 +1,11 @@
 import random
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 
 from sparsegen.runtime import Engine, Request
+from sparsegen.runtime.modes.sparse.policy import SparsePolicy
 
 from .checkpoints import VOCABULARY
 from .targets import TWINS
@@ -53,6 +55,11 @@ def token_ids(engine, rows, **settings):
     results = generate(engine, rows, **settings)
     assert [result.error for result in results if result.error] == []
     return [result.token_ids for result in results]
+
+
+def every_block_kept():
+    """No setting does this: a step that keeps every block is planned as a dense one."""
+    return patch.object(SparsePolicy, "kept_blocks", lambda _, blocks: blocks)
 
 
 @contextmanager

@@ -1,86 +1,131 @@
-"""A device on which a cache entry is a hash of all that it depends on."""
+"""A device on which a cache entry is a hash of all that it depends on. Each group is one layer."""
 
 import copy
 from collections import Counter
 
 from hypothesis import strategies as st
 
+from sparsegen.runtime.modes.evict.chores import Compaction, Offload, OverHost
 from sparsegen.runtime.modes.evict.scheduler import BudgetScheduler
-from sparsegen.runtime.scheduler.pages import PagePool
-from sparsegen.runtime.scheduler.plan import PENDING, Draw, Read
+from sparsegen.runtime.modes.sparse.policy import StaleBlocks
+from sparsegen.runtime.scheduler.cache_manager import CacheManager
+from sparsegen.runtime.scheduler.plan import PENDING, SCRATCH_PAGE, Draw, Read
 from sparsegen.runtime.scheduler.scheduler import Limits, Scheduler
 from sparsegen.runtime.scheduler.sequence import Sequence
 from sparsegen.runtime.scheduler.tally import Tally
 
-PAGE, BLOCK, STOP = 8, 4, 0
+PAGE, BLOCK, STOP, MAX_LEN = 8, 4, 0, 1000
+
+
+def chores(plan, kind):
+    return [chore for chore in plan.chores if isinstance(chore, kind)]
 
 
 class FakeDevice:
-    def __init__(self, wrong_every, eviction):
+    def __init__(self, windows, wrong_every, eviction):
         """One sparse step in `wrong_every` gives another token than a dense one would."""
-        self.wrong_every = wrong_every
+        self.windows, self.wrong_every, self.eviction = windows, wrong_every, eviction
+        self.full = [group for group, window in enumerate(windows) if not window]
         self.table, self.entries, self.summaries, self.last = {}, {}, {}, {}
-        self.eviction, self.host, self.queries = eviction, [], {}
+        self.host, self.queries = {group: [] for group in self.full}, {}
 
-    def slot(self, request_slot, position):
-        return self.table[request_slot, position // PAGE], position % PAGE
+    def place(self, group, slot, index):
+        page = self.table[group, slot, index // PAGE]
+        assert page != SCRATCH_PAGE
+        return page, index % PAGE
 
-    def read(self, request_slot, positions):
-        return tuple(self.entries[self.slot(request_slot, position)] for position in positions)
+    def read(self, group, slot, indices):
+        return tuple(self.entries[self.place(group, slot, index)] for index in indices)
 
-    def block(self, request_slot, index):
-        return self.read(request_slot, range(index * BLOCK, (index + 1) * BLOCK))
+    def block(self, group, slot, index):
+        return self.read(group, slot, range(index * BLOCK, (index + 1) * BLOCK))
 
     def in_pages(self, pages, count):
         return [self.entries.get((pages[i // PAGE], i % PAGE)) for i in range(count)]
 
-    def evict(self, plan):
-        if plan.offload:
-            first, pages = plan.offload
-            assert first in (0, len(self.host))
-            self.host[first:] = self.in_pages(pages, len(pages) * PAGE)
-        touched = Counter(page for c in plan.compactions for page in {*c.pages, *c.new_pages})
-        for request_slot, count, from_host, pages, new_pages in plan.compactions:
-            assert all(touched[page] == 1 for page in new_pages)  # they run at once
-            held = self.host[:count] if from_host else self.in_pages(pages, count)
-            latest = tuple(self.queries[request_slot][-self.eviction.window :])
+    def evict(self, plan, group):
+        host, compactions = self.host[group], chores(plan, Compaction)
+        for first, pages in chores(plan, Offload):
+            assert first in (0, len(host))
+            host[first:] = self.in_pages(pages[group], len(pages[group]) * PAGE)
+        touched = Counter(
+            page for c in compactions for g in self.full for page in {*c.pages[g], *c.new_pages[g]}
+        )
+        for slot, count, from_host, pages, new_pages in compactions:
+            assert all(touched[page] == 1 for page in new_pages[group])  # they run at once
+            held = host[:count] if from_host else self.in_pages(pages[group], count)
+            latest = tuple(self.queries[slot][-self.eviction.window :])
             ranked = sorted(range(count), key=lambda i: hash((held[i], latest)))
             for place, index in enumerate(sorted(ranked[: self.eviction.survivors])):
-                self.entries[new_pages[place // PAGE], place % PAGE] = held[index]
+                self.entries[new_pages[group][place // PAGE], place % PAGE] = held[index]
+
+    def prepare(self, plan):
+        for group, slot, pages in plan.page_tables:
+            self.table |= {(group, slot, index): page for index, page in enumerate(pages)}
+        self.table |= {tuple(entry): page for *entry, page in plan.new_pages}
+        for group in self.full:
+            self.evict(plan, group)
+            for slot, blocks in chores(plan, StaleBlocks):
+                for index in blocks:
+                    first = self.place(group, slot, index * BLOCK)
+                    self.summaries[first] = self.block(group, slot, index)
+        self.queries |= {admission.slot: [] for admission in plan.admitted}
+
+    def feed(self, span, position, token, is_over_host):
+        """Returns the token's entry, whether it is exact, and a hash of the text that it saw."""
+        seen = []
+        for group, window in enumerate(self.windows):
+            if window:
+                seen.append(self.read(group, span.slot, range(position)[1 - window :]))
+            else:
+                hosted = tuple(self.host[group][: span.evicted]) if is_over_host else ()
+                seen.append(hosted + self.read(group, span.slot, range(position - span.evicted)))
+        entry = hash((token, span.kept_blocks, *seen))
+        is_exact = span.read is Read.FULL and all(exact for own in seen for *_, exact in own)
+        for group, window in enumerate(self.windows):
+            index = position if window else position - span.evicted
+            self.entries[self.place(group, span.slot, index)] = (
+                hash((entry, group)),
+                token,
+                is_exact,
+            )
+        return entry, is_exact, hash((token, *(fed for own in seen for _, fed, _ in own)))
 
     def run(self, plan):
-        self.evict(plan)
-        self.queries |= {admission.request_slot: [] for admission in plan.admitted}
-        self.table |= {(request_slot, index): page for request_slot, index, page in plan.new_pages}
-        for request_slot, blocks in plan.stale_blocks:
-            self.summaries |= {
-                self.slot(request_slot, i * BLOCK): self.block(request_slot, i) for i in blocks
-            }
+        self.prepare(plan)
         tokens, sampled = iter(plan.tokens), []
-        for place, span in enumerate(plan.spans):
-            offloaded = tuple(self.host[: span.evicted]) if place == plan.over_host else ()
-            if span.read is Read.SPARSE:
+        for number, span in enumerate(plan.spans):
+            for group in self.full if span.read is Read.SPARSE else ():
                 for index in range(span.start // BLOCK):
-                    summary = self.summaries[self.slot(span.request_slot, index * BLOCK)]
-                    assert summary == self.block(span.request_slot, index)
+                    summary = self.summaries[self.place(group, span.slot, index * BLOCK)]
+                    assert summary == self.block(group, span.slot, index)
+            is_over_host = any(chore.span == number for chore in chores(plan, OverHost))
             for position in range(span.start, span.start + span.length):
                 token = next(tokens)
-                token = self.last[span.request_slot] if token == PENDING else token
-                before = offloaded + self.read(span.request_slot, range(position - span.evicted))
-                entry = hash((token, span.kept_blocks, before))
-                self.entries[self.slot(span.request_slot, position - span.evicted)] = entry, token
-                self.queries[span.request_slot].append(entry)
+                token = self.last[span.slot] if token == PENDING else token
+                entry, is_exact, text = self.feed(span, position, token, is_over_host)
+                self.queries[span.slot].append(entry)
                 if span.samples and span.start + span.length - position <= span.checks + 1:
-                    is_exact = span.read is Read.FULL and all(
-                        earlier == hash((fed, 0, before[:index]))
-                        for index, (earlier, fed) in enumerate(before[-9:], max(position - 9, 0))
-                    )
-                    text = hash((token, *(fed for _, fed in before)))
                     is_right = is_exact or (span.drafts and entry % self.wrong_every)
+                    is_right = is_right and (is_over_host or not span.evicted)
                     sampled.append((text if is_right else entry) % 29)
             if span.samples:
-                self.last[span.request_slot] = sampled[-1]
+                self.last[span.slot] = sampled[-1]
         return sampled
+
+
+def manager(policy, pages, windows, prefix_caching=True):
+    rewind = policy.most_drafts + 1 if policy.most_drafts else policy.period
+    return CacheManager(pages, PAGE, list(windows), prefix_caching, rewind)
+
+
+def least_pages(policy, rows, windows, entries=None):
+    longest = max(len(prompt) + answer - 1 for prompt, answer in rows)
+    return manager(policy, 0, windows).row_pages(longest, entries)
+
+
+def held_pages(sequences):
+    return [page for row in sequences for pages in row.pages.values() for page in pages if page]
 
 
 def simulate(
@@ -92,12 +137,15 @@ def simulate(
     stop=STOP,
     wrong_every=4,
     eviction=None,
+    windows=(None,),
 ):
     """Plans a step ahead of its results, as the engine does."""
-    pool, device = PagePool(pages, PAGE, prefix_caching), FakeDevice(wrong_every, eviction)
-    limits = limits or Limits(64, 1000)
-    parts = copy.copy(policy), pool, limits, Tally([None], BLOCK, 1 / BLOCK)
-    scheduler = BudgetScheduler(*parts, eviction) if eviction else Scheduler(*parts)
+    cache, limits = manager(policy, pages, windows, prefix_caching), limits or Limits(64, 1000)
+    device, tally = FakeDevice(windows, wrong_every, eviction), Tally(windows, BLOCK, 1 / BLOCK)
+    if eviction:
+        scheduler = BudgetScheduler(cache, limits, tally, eviction, MAX_LEN)
+    else:
+        scheduler = Scheduler(copy.copy(policy), cache, limits, tally)
     sequences = [Sequence(list(prompt), len(prompt) + answer, Draw()) for prompt, answer in rows]
     for sequence in sequences:
         scheduler.add(sequence)
@@ -105,20 +153,23 @@ def simulate(
     live, in_flight, plans = set(sequences), None, []
     for _ in range(5000):
         if not live:
-            assert pool.available == pages
-            return [sequence.tokens for sequence in sequences], scheduler.tally, plans
-        shared = {page for page, n in Counter(p for s in live for p in s.pages).items() if n > 1}
+            assert cache.pool.available == pages
+            return [sequence.tokens for sequence in sequences], tally, plans
+        shared = {page for page, holders in Counter(held_pages(live)).items() if holders > 1}
         step = scheduler.next_step()
-        held = {page for sequence in live for page in sequence.pages}
-        assert len(held) + pool.available == pages
-        assert len(step.plan.tokens) <= limits.step_tokens
-        assert step.plan.spans or not (step.plan.compactions or step.plan.offload)
-        launched = step, device.run(step.plan)
-        reissued = {page for *_, page in step.plan.new_pages}
-        for span in step.plan.spans:
-            first = span.start - span.evicted
-            written = {device.slot(span.request_slot, first + i)[0] for i in range(span.length)}
-            assert not written & shared - reissued
+        plan = step.plan
+        assert len(set(held_pages(live))) + cache.pool.available == pages
+        assert len(plan.tokens) <= limits.step_tokens
+        assert all(span.length > 0 for span in plan.spans)
+        assert plan.spans or not plan.chores
+        launched = step, device.run(plan) if plan.spans else []
+        shared -= {page for *_, page in plan.new_pages}
+        shared -= {page for *_, table in plan.page_tables for page in table}
+        for span in plan.spans:
+            for group, window in enumerate(windows):
+                first = span.start - (0 if window else span.evicted)
+                written = {device.place(group, span.slot, first + i)[0] for i in range(span.length)}
+                assert not written & shared
         for sequence, row in scheduler.receive(*in_flight) if in_flight else ():
             if sequence in live:
                 token = in_flight[1][row]
@@ -127,7 +178,7 @@ def simulate(
                     scheduler.end(sequence)
                     live.remove(sequence)
         in_flight = launched
-        plans.append(step.plan)
+        plans.append(plan)
     raise AssertionError("some rows never ended")
 
 
@@ -135,3 +186,5 @@ def simulate(
 PROMPTS = st.builds(
     lambda n, tail: [1] * n + tail, st.integers(1, 30), st.lists(st.integers(1, 2), max_size=9)
 )
+# Of each cache group. A window may end at a page's edge, within a page, or before the next token's.
+WINDOWS = st.sampled_from([(None,), (None,), (None, 9), (11, None, 2), (None, None, 17), (6, 6)])

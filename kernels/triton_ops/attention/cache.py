@@ -10,7 +10,7 @@ from triton.language.target_info import cuda_capability_geq
 
 from ...layout import PagedKV, Queries
 from ..fp8 import decode
-from ..launch import power_of_two
+from ..launch import LOG2_E, power_of_two
 
 # A finite floor for the running maximum, so that a row with nothing visible gives 0 and no NaN.
 FLOOR = tl.constexpr(-1e30)
@@ -31,10 +31,11 @@ class Geometry:
     value_tile: int
     shares_rows: bool  # the values are the keys' main channels, and are loaded once
     is_fp8: bool
+    cap: float = 0.0  # a soft cap on query-key products, before they are scaled; 0 for none
     paired: bool = False  # its FP8 codes are read two at a time
 
     @classmethod
-    def of(cls, q: Tensor, kv: PagedKV) -> Self:
+    def of(cls, q: Tensor, kv: PagedKV, scale: float = 1.0, cap: float | None = None) -> Self:
         _, kv_heads, page_size, dim = kv.k.shape
         value_dim = kv.v.shape[3]
         value_tile = max(16, power_of_two(value_dim))
@@ -53,6 +54,7 @@ class Geometry:
             value_tile=value_tile,
             shares_rows=kv.shares_rows and value_tile == main,
             is_fp8=kv.k_scales is not None,
+            cap=cap / scale if cap else 0.0,
         )
 
 
@@ -66,6 +68,15 @@ def find_owner(sizes: tl.tensor, item: tl.tensor) -> tl.tuple:
     """With runs of `sizes` laid end to end: the run that holds `item`, and where it begins."""
     before = tl.cumsum(sizes, 0) <= item
     return tl.sum(before.to(tl.int32), 0), tl.sum(tl.where(before, sizes, 0), 0)
+
+
+@triton.jit
+def capped(products: tl.tensor, geo: tl.constexpr) -> tl.tensor:
+    """cap * tanh(products / cap), by one exponential."""
+    if geo.cap > 0:
+        return geo.cap - 2 * geo.cap / (1.0 + tl.exp2(products * (2 * LOG2_E / geo.cap)))
+    else:
+        return products
 
 
 @triton.jit

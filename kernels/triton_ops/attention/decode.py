@@ -22,21 +22,34 @@ from .tiles import decode_tiles
 
 
 def decode(
-    q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, window: int | None = None
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    out: Tensor,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
 ) -> None:
     """Attend from each sequence's last token to its cache, or to its last `window` tokens.
 
     q:   [T, Hq, D] contiguous; each sequence has one row
     out: [T, Hq, Dv] contiguous; only those rows are written
+    cap: a scaled logit x becomes cap * tanh(x / cap)
     """
-    _decode(q, kv, queries, out, scale, window, None)
+    _decode(q, kv, queries, out, scale, window, cap, None)
 
 
 def sparse_decode(
-    q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, selection: Selection
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    out: Tensor,
+    scale: float,
+    selection: Selection,
+    cap: float | None = None,
 ) -> None:
     """As `decode`, but each KV head reads only its selected blocks."""
-    _decode(q, kv, queries, out, scale, None, selection)
+    _decode(q, kv, queries, out, scale, None, cap, selection)
 
 
 def _decode(
@@ -46,9 +59,10 @@ def _decode(
     out: Tensor,
     scale: float,
     window: int | None,
+    cap: float | None,
     selection: Selection | None,
 ) -> None:
-    geo, card = Geometry.of(q, kv), card_of(q.device)
+    geo, card = Geometry.of(q, kv, scale, cap), card_of(q.device)
     tiles = decode_tiles(geo, q.element_size(), card, sparse=selection is not None)
     heads = min(tiles.rows, geo.group)  # a group too tall for one tile is cut into slices
     slices = geo.kv_heads * ceil_div(geo.group, heads)

@@ -18,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...layout import Mask, PagedKV, Queries
 from ..launch import LOG2_E, Card, await_inputs, card_of, ceil_div, dot, launch
-from .cache import Geometry, find_owner, page_row, page_rows, scan_width, store_rows
+from .cache import Geometry, capped, find_owner, page_row, page_rows, scan_width, store_rows
 from .softmax import (
     absorb,
     absorb_at_peak,
@@ -60,6 +60,7 @@ def extend(
     out: Tensor,
     scale: float,
     window: int | None = None,
+    cap: float | None = None,
     causal: bool = True,
     mask: Mask | None = None,
 ) -> None:
@@ -67,15 +68,16 @@ def extend(
 
     q:      [T, Hq, D] contiguous
     out:    [T, Hq, Dv] contiguous; only the queries' rows are written
-    window: a query sees itself and the `window - 1` tokens before it
+    window: a query sees itself and the `window - 1` tokens before it; no earlier page is read
+    cap:    a scaled logit x becomes cap * tanh(x / cap)
     mask:   hides more keys; a query that sees none gives 0
     """
     tiles = extend_tiles(Geometry.of(q, kv), q.element_size(), card_of(q.device), short=0)
-    _extend(q, kv, queries, tiles, out, None, scale, window, causal, mask)
+    _extend(q, kv, queries, tiles, out, None, scale, window, cap, causal, mask)
 
 
 def attend_in_part(
-    q: Tensor, kv: PagedKV, queries: Queries, scale: float, causal: bool
+    q: Tensor, kv: PagedKV, queries: Queries, scale: float, causal: bool, cap: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """`extend` of one sequence over a part of its keys, for merging with the other parts.
 
@@ -83,19 +85,25 @@ def attend_in_part(
     """
     tiles = extend_tiles(Geometry.of(q, kv), q.element_size(), card_of(q.device), short=0)
     out, log_sums = _runs(q, kv, queries, splits=1)
-    _extend(q, kv, queries, tiles, out, log_sums, scale, None, causal, None)
+    _extend(q, kv, queries, tiles, out, log_sums, scale, None, cap, causal, None)
     return out[0, :, :, 0], log_sums[0, :, :, 0]
 
 
 def short_pass(
-    q: Tensor, kv: PagedKV, queries: Queries, out: Tensor, scale: float, window: int | None = None
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    out: Tensor,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
 ) -> None:
     """Causal `extend` for few queries over a long cache, which is split to fill the card."""
     geo, card = Geometry.of(q, kv), card_of(q.device)
     tiles = extend_tiles(geo, q.element_size(), card, short=queries.longest)
     splits = _split_count(_row_tiles(q, queries, geo, tiles) * geo.kv_heads, tiles, card)
     partials, log_sums = _runs(q, kv, queries, splits)
-    _extend(q, kv, queries, tiles, partials, log_sums, scale, window, causal=True, mask=None)
+    _extend(q, kv, queries, tiles, partials, log_sums, scale, window, cap, causal=True, mask=None)
     launch(
         _merge_splits, (ceil_div(queries.longest * q.shape[1], MERGED_PAIRS), len(queries)), card,
         partials, log_sums, out, queries.first_rows, queries.counts,
@@ -138,11 +146,12 @@ def _extend(
     log_sums: Tensor | None,
     scale: float,
     window: int | None,
+    cap: float | None,
     causal: bool,
     mask: Mask | None,
 ) -> None:
     """With `log_sums`, it and `out` are laid out as `_runs` has them."""
-    geo, is_whole = Geometry.of(q, kv), log_sums is None
+    geo, is_whole = Geometry.of(q, kv, scale, cap), log_sums is None
     splits = 1 if log_sums is None else log_sums.shape[3]
     k_tiles = v_tiles = None
     if tiles.bulk_copy:
@@ -224,7 +233,7 @@ def _attend_tile(
     first += split * share
     stop = tl.minimum(first + share, tl.cdiv(end, KEYS))
     tensors = k, k_scales, v, v_scales
-    cache = tensors, pages, head, end
+    cache = tensors, pages, head, earliest + 1 - WINDOW, end
     last_seen = prefix + tokens if CAUSAL else tl.full([ROWS], -1, tl.int32) + end
     lines = None
     if mask is not None:
@@ -251,7 +260,7 @@ def _attend_tile(
                 if k_tiles is not None:
                     row = page_row(pages, head, step * KEYS, end, geo)
                     logits = tl.zeros([ROWS, KEYS], tl.float32)
-                    logits = dot(queries[0], tl.trans(k_tiles.load([row, 0])), logits)
+                    logits = capped(dot(queries[0], tl.trans(k_tiles.load([row, 0])), logits), geo)
                     values = v_tiles.load([row, 0])
                 else:
                     logits, values = read_tile(queries, tensors, rows, every, geo)
@@ -288,12 +297,13 @@ def _absorb_masked(
     geo: tl.constexpr,
 ) -> tl.tuple:
     """Take in the tiles of keys from `first` to `stop`, each row up to its `last_seen` key."""
-    tensors, pages, head, end = cache
+    tensors, pages, head, begin, end = cache
     for step in tl.range(first, stop, num_stages=1 if WINDOW == 0 and mask_lines is None else 2):
         keys = step * KEYS + tl.arange(0, KEYS)
         valid = keys < end
         visible = keys[None, :] <= last_seen[:, None]
         if WINDOW > 0:
+            valid &= keys >= begin  # a page behind the window has been freed, and may hold NaN
             visible &= keys[None, :] > last_seen[:, None] - WINDOW
         if mask_lines is not None:
             places = mask_lines[:, None] + keys[None, :]

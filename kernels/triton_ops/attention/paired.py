@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..fp8 import decode_byte
 from ..launch import dot
-from .cache import load_rows
+from .cache import capped, load_rows
 
 # Weights times scales must be float16. This lifts them from its subnormals, and cannot overflow.
 GAIN = tl.constexpr(256.0)
@@ -54,7 +54,11 @@ def absorb_pairs(
         rest = load_rows(starts, valid, geo.main // 2, geo.rest // 2, geo.dim // 2)
         logits = _key_products(queries[2], queries[3], rest, logits)
     scales = tl.load(tensors[1] + rows, valid, other=0.0)
-    logits = tl.where(visible, logits * (scales * scale)[None, :], float("-inf"))
+    if geo.cap > 0:
+        logits = capped(logits * scales[None, :], geo) * scale
+    else:
+        logits *= (scales * scale)[None, :]
+    logits = tl.where(visible, logits, float("-inf"))
     if not geo.shares_rows:
         starts = tensors[2].to(tl.pointer_type(tl.int16)) + rows * (geo.value_stride // 2)
         words = load_rows(starts, valid, 0, geo.value_tile // 2, geo.value_dim // 2)

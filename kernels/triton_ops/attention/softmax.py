@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..launch import dot
-from .cache import FLOOR, load_cached, load_queries
+from .cache import FLOOR, capped, load_cached, load_queries
 from .paired import absorb_pairs, joined, split_queries
 
 
@@ -35,6 +35,7 @@ def read_tile(
     if geo.rest > 0:
         rest = load_cached(cached, geo.dim, geo.main, geo.rest, geo.dim, dtype)
         logits = dot(queries[1], tl.trans(rest), logits)
+    logits = capped(logits, geo)
     if geo.shares_rows:
         return logits, keys
     else:

@@ -11,14 +11,20 @@ from ..launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_t
 ACTIVATION_TILE = 1024
 
 
-def add_norm(residual: Tensor, parts: Tensor | None, norm: Norm) -> Tensor:
-    """Add the sum of parts [S, T, width] to residual [T, width] in place; return it normalised."""
+def add_norm(
+    residual: Tensor, parts: Tensor | None, norm: Norm, update_norm: Norm | None = None
+) -> Tensor:
+    """Add the sum of parts [S, T, width] to residual [T, width] in place; return it normalised.
+
+    update_norm: an RMSNorm with the same epsilon, which the sum passes before it is added
+    """
     tokens, width = residual.shape
     out = torch.empty_like(residual)
     tile = power_of_two(width)
     launch(
         _add_norm, (tokens,), card_of(residual.device),
         residual, parts, out, norm.weight, norm.bias, norm.eps,
+        update_norm.weight if update_norm else None,
         PARTS=0 if parts is None else len(parts), WIDTH=width, TILE=tile,
         num_warps=min(16, max(1, tile // 512)),
     )  # fmt: skip
@@ -64,6 +70,7 @@ def _add_norm(
     weight: tl.tensor,
     bias: tl.tensor,
     eps: tl.tensor,
+    update_weight: tl.tensor,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
@@ -75,9 +82,15 @@ def _add_norm(
     await_inputs()
     x = tl.load(residual + places, real, other=0.0).to(tl.float32)
     if PARTS > 0:
+        total = x if update_weight is None else tl.zeros_like(x)
         for part in tl.static_range(PARTS):
             first = part * tl.num_programs(0).to(tl.int64) * WIDTH
-            x += tl.load(parts + first + places, real, other=0.0)
+            total += tl.load(parts + first + places, real, other=0.0)
+        if update_weight is None:
+            x = total
+        else:
+            total *= tl.rsqrt(tl.sum(total * total, 0) / WIDTH + eps)
+            x += total * tl.load(update_weight + channels, real, other=0.0)
         x = x.to(residual.dtype.element_ty)
         tl.store(residual + places, x, real)
         x = x.to(tl.float32)

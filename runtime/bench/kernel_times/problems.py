@@ -77,7 +77,10 @@ class Rig:
     def layer(self, *shape: int) -> tuple[Linear, int]:
         """A prepared layer or stack, and its weights' bytes."""
         layer = Linear(self.normal(*shape))
-        layer = fp8.quantize_linear(layer) if self.fp8_weights else layer
+        if self.fp8_weights:
+            peaks = layer.weight.abs().amax(-1, keepdim=True)
+            codes, scales = fp8.quantize_outputs(layer.weight, peaks)
+            layer = Linear(codes, None, scales, shape[-1])
         return self.kernels.prepare_linear(layer), layer.weight.nbytes
 
     def problem(self, heads: Heads, rows: int, length: int, count: int = 1) -> Problem:

@@ -3,6 +3,7 @@ one layer of one chunk at a time.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import psutil
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from ....kernels.backend import Kernels
 from ....kernels.layout import PagedKV, Queries
-from ...scheduler.plan import Offload
-from ...worker.cache import Cache
+from ....models.layers.attention import Attention
+from ...worker.cache import GroupCache
 from ...worker.streams import download, upload
+from .chores import Offload
 
 # Of the free memory. Pinned blocks are rounded up to a power of two, so up to twice this is taken.
 HOST_MEMORY_SHARE = 0.4
@@ -24,7 +26,9 @@ def host_tokens(token_bytes: float) -> int:
 
 
 class HostCache:
-    def __init__(self, cache: Cache, kernels: Kernels) -> None:
+    """Of one group, whose layers are counted by their place in it."""
+
+    def __init__(self, cache: GroupCache, kernels: Kernels) -> None:
         self._cache, self._kernels, self._device = cache, kernels, cache.table.device
         # By a chunk's first position: each tensor's layers, as [pages, heads, page_size, width].
         self._chunks: dict[int, dict[str, list[Tensor]]] = {}
@@ -32,7 +36,7 @@ class HostCache:
     def store(self, offload: Offload) -> None:
         if offload.first == 0:  # the last prompt may have been preempted
             self.clear()
-        pages = upload(np.array(offload.pages), self._device)
+        pages = upload(np.array(offload.pages[self._cache.number]), self._device)
         self._chunks[offload.first] = {
             name: [download(layer[pages]) for layer in tensor]
             for name, tensor in self._cache.tensors.items()
@@ -51,21 +55,19 @@ class HostCache:
         for first, tensors in self.stream(layer, "k", "k_scales"):
             yield first, self._paged(tensors)
 
-    def attend(self, layer: int, q: Tensor, span: Queries, scale: float) -> Tensor:
+    def attend(self, layer: Attention, q: Tensor, span: Queries) -> Tensor:
         """[count, Hq, Dv] float32: one span's attention to its own pages and to all chunks here."""
-        attend = self._kernels.attend_in_part
-        out, log_sum = attend(q, self._cache.layers[layer], span, scale, True)
-        for _, tensors in self.stream(layer, *self._cache.tensors):
-            kv, request_slot = self._paged(tensors), torch.zeros_like(span.request_slots)
-            length = torch.full_like(request_slot, len(kv.k) * kv.page_size)
-            whole = Queries(span.first_rows, span.counts, request_slot, length, span.longest)
-            part, part_log_sum = attend(q, kv, whole, scale, False)
+        attend = partial(self._kernels.attend_in_part, scale=layer.scale, cap=layer.logit_cap)
+        out, log_sum = attend(q, self._cache.kv(layer.index), span, causal=True)
+        for _, tensors in self.stream(self._cache.place[layer.index], *self._cache.tensors):
+            kv, slot = self._paged(tensors), torch.zeros_like(span.request_slots)
+            length = torch.full_like(slot, len(kv.k) * kv.page_size)
+            whole = Queries(span.first_rows, span.counts, slot, length, span.longest)
+            part, part_log_sum = attend(q, kv, whole, causal=False)
             log_sum = torch.logaddexp2(log_sum, part_log_sum)
             out.lerp_(part, (part_log_sum - log_sum).exp2()[..., None])
         return out
 
     def _paged(self, tensors: dict[str, Tensor]) -> PagedKV:
-        k, k_scales = tensors["k"], tensors.get("k_scales")
-        v = tensors.get("v", k)[..., : self._cache.layers[0].v.shape[3]]
-        table = torch.arange(len(k), dtype=torch.int32, device=k.device)[None]
-        return PagedKV(k, v, table, k_scales, tensors.get("v_scales", k_scales))
+        table = torch.arange(len(tensors["k"]), dtype=torch.int32, device=self._device)[None]
+        return self._cache.paged(tensors, table)

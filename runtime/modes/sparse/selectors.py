@@ -1,105 +1,110 @@
 """The ways of choosing the blocks that a sparse step reads."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ....kernels.backend import Kernels
 from ....kernels.layout import KeyCodes, Queries
-from ....models.batch import CacheTensor
-from ....models.config import DecoderConfig
+from ....models.cache_spec import CacheTensor
+from ....models.layers.attention import Attention
 from ...config.settings import Sparsity
 from ...errors import log
-from ...worker.cache import Cache
-from ...worker.streams import upload
+from ...worker.cache import GroupCache
 
 # With fewer than 8 words to a channel, unpacked codes have to pass through shared memory.
 FAST_STRETCH_BITS = 128
 
 
-class Selector(Protocol):
+class Stretches(NamedTuple):
+    """Runs of tokens whose summaries are to be built. Each column is [N] int32."""
+
+    request_slots: Tensor
+    numbers: Tensor
+    ends: Tensor  # only the tokens before this count
+
+
+class Selector(ABC):
     """Scores blocks from summaries that it keeps in cache tensors of its own."""
 
-    sparsity: Sparsity
-    tensors: list[CacheTensor]
     stretch: int  # tokens that are summarised together; a multiple of the block size
 
-    def summarize(
-        self, cache: Cache, request_slots: Tensor, stretches: Tensor, ends: Tensor
-    ) -> None:
-        """Rebuild, in every layer, stretches[i] of request_slots[i], from tokens below ends[i]."""
-        ...
+    def __init__(self, sparsity: Sparsity) -> None:
+        self.sparsity, self.stretch = sparsity, sparsity.block_size
 
-    def score(self, cache: Cache, layer: int, q: Tensor, queries: Queries, scale: float) -> Tensor:
+    def check_speed(self, kernels: Kernels) -> None:  # noqa: B027
+        """Warn of settings that these kernels are slow at."""
+
+    @abstractmethod
+    def tensors(self, keys: CacheTensor) -> list[CacheTensor]: ...
+
+    @abstractmethod
+    def summarize(self, kernels: Kernels, cache: GroupCache, stretches: Stretches) -> None:
+        """In every layer of the group."""
+
+    @abstractmethod
+    def score(
+        self, kernels: Kernels, cache: GroupCache, layer: Attention, q: Tensor, queries: Queries
+    ) -> Tensor:
         """[B, Hkv, blocks] float32. The sink and local blocks need none."""
-        ...
 
 
-def refresh_summaries(selector: Selector, cache: Cache, stale: list[tuple[int, range]]) -> None:
-    """Rebuild every stretch that holds one of these blocks of these request slots."""
-    size, stretch = selector.sparsity.block_size, selector.stretch
-    rows = [
-        (request_slot, blocks.start * size, blocks.stop * size) for request_slot, blocks in stale
-    ]
-    request_slots, starts, ends = np.array(rows).T
-    firsts, stops = starts // stretch, -(-ends // stretch)
-    counts = stops - firsts
-    stretches = np.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts)
-    columns = (request_slots.repeat(counts), stretches, ends.repeat(counts))
-    selector.summarize(cache, *(upload(x.astype(np.int32), cache.table.device) for x in columns))
-
-
-class MinMaxSelector:
+class MinMaxSelector(Selector):
     """The most that any key within the ranges of a block's channels could score."""
 
-    def __init__(self, config: DecoderConfig, sparsity: Sparsity, kernels: Kernels) -> None:
-        self.sparsity = sparsity
-        self.stretch = sparsity.block_size
-        self.tensors = [CacheTensor("bounds", config.kv_heads, 2 * config.head_dim, self.stretch)]
-        self._kernels = kernels
+    def tensors(self, keys: CacheTensor) -> list[CacheTensor]:
+        return [CacheTensor("bounds", keys.heads, 2 * keys.width, self.stretch)]
 
-    def summarize(
-        self, cache: Cache, request_slots: Tensor, stretches: Tensor, ends: Tensor
-    ) -> None:
-        k, bounds, scales = cache.tensors["k"], cache.tensors["bounds"], cache.scales("k")
-        self._kernels.summarize_blocks(k, bounds, cache.table, request_slots, stretches, scales)
+    def summarize(self, kernels: Kernels, cache: GroupCache, stretches: Stretches) -> None:
+        tensors, blocks = cache.tensors, (stretches.request_slots, stretches.numbers)
+        scales = tensors.get("k_scales")
+        kernels.summarize_blocks(tensors["k"], tensors["bounds"], cache.table, *blocks, scales)
 
-    def score(self, cache: Cache, layer: int, q: Tensor, queries: Queries, scale: float) -> Tensor:
-        bounds = cache.tensors["bounds"][layer]
-        return self._kernels.score_blocks(q, cache.layers[layer], bounds, queries)
+    def score(
+        self, kernels: Kernels, cache: GroupCache, layer: Attention, q: Tensor, queries: Queries
+    ) -> Tensor:
+        bounds = cache.tensors["bounds"][cache.place[layer.index]]
+        return kernels.score_blocks(q, cache.kv(layer.index), bounds, queries)
 
 
-class LowBitSelector:
-    """A block's share of attention, as a low-bit copy of the keys predicts it."""
+class LowBitSelector(Selector):
+    """A block's share of attention, as a low-bit copy of the keys predicts it, with no soft cap."""
 
-    def __init__(self, config: DecoderConfig, sparsity: Sparsity, kernels: Kernels) -> None:
-        self.sparsity = sparsity
+    def __init__(self, sparsity: Sparsity) -> None:
+        super().__init__(sparsity)
         self.stretch = max(sparsity.scale_tokens, sparsity.block_size)
-        self.tensors = [
-            CacheTensor(
-                "words", config.kv_heads, config.head_dim, 16 // sparsity.key_bits, torch.int16
-            ),
-            CacheTensor("bins", config.kv_heads, 2 * config.head_dim, self.stretch, torch.float16),
-        ]
-        self._kernels = kernels
-        if kernels.backend == "triton" and sparsity.key_bits * self.stretch < FAST_STRETCH_BITS:
+
+    def check_speed(self, kernels: Kernels) -> None:
+        if (
+            kernels.backend == "triton"
+            and self.sparsity.key_bits * self.stretch < FAST_STRETCH_BITS
+        ):
             log.warning(
                 "scoring is many times slower when --key-bits times --scale-tokens is below %d",
                 FAST_STRETCH_BITS,
             )
 
-    def summarize(
-        self, cache: Cache, request_slots: Tensor, stretches: Tensor, ends: Tensor
-    ) -> None:
-        k, copy, scales = cache.tensors["k"], self._copy(cache, slice(None)), cache.scales("k")
-        self._kernels.encode_keys(k, copy, cache.table, request_slots, stretches, ends, scales)
+    def tensors(self, keys: CacheTensor) -> list[CacheTensor]:
+        return [
+            CacheTensor("words", keys.heads, keys.width, 16 // self.sparsity.key_bits, torch.int16),
+            CacheTensor("bins", keys.heads, 2 * keys.width, self.stretch, torch.float16),
+        ]
 
-    def score(self, cache: Cache, layer: int, q: Tensor, queries: Queries, scale: float) -> Tensor:
-        kv, copy, sparsity = cache.layers[layer], self._copy(cache, layer), self.sparsity
-        return self._kernels.score_codes(q, kv, copy, queries, scale, *sparsity.block_layout)
+    def summarize(self, kernels: Kernels, cache: GroupCache, stretches: Stretches) -> None:
+        k, scales = cache.tensors["k"], cache.tensors.get("k_scales")
+        kernels.encode_keys(k, self._copy(cache, slice(None)), cache.table, *stretches, scales)
 
-    def _copy(self, cache: Cache, layers: int | slice) -> KeyCodes:
+    def score(
+        self, kernels: Kernels, cache: GroupCache, layer: Attention, q: Tensor, queries: Queries
+    ) -> Tensor:
+        kv, copy = cache.kv(layer.index), self._copy(cache, cache.place[layer.index])
+        return kernels.score_codes(q, kv, copy, queries, layer.scale, *self.sparsity.block_layout)
+
+    def _copy(self, cache: GroupCache, layers: int | slice) -> KeyCodes:
         words, bins = cache.tensors["words"][layers], cache.tensors["bins"][layers]
         return KeyCodes(words, bins, self.sparsity.key_bits, self.stretch)
+
+
+SELECTORS: dict[str, type[Selector]] = {"lowbit": LowBitSelector, "minmax": MinMaxSelector}

@@ -2,9 +2,11 @@
 
 from typing import cast
 
+from torch import Tensor
+
 from ...scheduler.plan import Plan
-from ...worker.packing import Ints
 from ...worker.runner import PendingStep, Runner, Sampled
+from ...worker.shape import Ints
 from .group import RankGroup
 
 
@@ -17,10 +19,18 @@ class MirroredRunner(Runner):
         with self._group.together("launch", plan):
             return super().launch(plan)
 
-    def guide(self, pending: PendingStep, request_slots: list[int], masks: Ints) -> None:
-        with self._group.together("guide", request_slots, masks):
-            super().guide(pending, request_slots, masks)
+    def guide(self, pending: PendingStep, slots: list[int], masks: Ints) -> None:
+        with self._group.together("guide", slots, masks):
+            super().guide(pending, slots, masks)
 
     def collect(self, pending: PendingStep) -> Sampled:
         with self._group.together():
             return super().collect(pending)
+
+    def fill_cache(self) -> None:
+        with self._group.together("fill_cache"):
+            super().fill_cache()
+
+    def logits(self, *states: Tensor) -> list[Tensor]:
+        with self._group.together("logits", *states):
+            return super().logits(*states)

@@ -114,7 +114,7 @@ class Replica:
         model = load_weights(outline, options.placement)
         self._engine = Engine(model, options, time.perf_counter() - began)
         self._engine.warm_up(config.rows)
-        self._job = self._engine.start_job(self._requests())
+        self._job = self._engine.start_loop(self._requests())
         self._loaded.set()
 
     def _requests(self) -> "Iterator[Request | NoRow]":

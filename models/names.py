@@ -1,6 +1,9 @@
 """What each family's tensors are called."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+# What a multimodal checkpoint may put before the names of its text half.
+WRAPPER_ROOTS = ("model.language_model.", "language_model.")
 
 
 @dataclass(frozen=True)
@@ -10,7 +13,7 @@ class Names:
     root: str  # which a checkpoint of the bare model leaves out
     embedding: str
     layer: str
-    attention_norm: str
+    mixer_norm: str
     qkv: tuple[str, ...]
     out: str
     mlp_norm: str
@@ -18,7 +21,9 @@ class Names:
     down: str
     final_norm: str
     head: str = "lm_head"
-    positions: str = ""
+    positions: str | None = None  # a learned table, in place of RoPE
+    mixer_output_norm: str | None = None
+    mlp_output_norm: str | None = None
     head_norms: tuple[str, ...] = ()
     transposed: bool = False  # layers store [in, out]
     qkv_by_head: bool = False  # each head's query, key and value lie together
@@ -28,7 +33,7 @@ LLAMA_NAMES = Names(
     root="model.",
     embedding="embed_tokens",
     layer="layers",
-    attention_norm="input_layernorm",
+    mixer_norm="input_layernorm",
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     head_norms=("self_attn.q_norm", "self_attn.k_norm"),
     out="self_attn.o_proj",
@@ -37,11 +42,17 @@ LLAMA_NAMES = Names(
     down="mlp.down_proj",
     final_norm="norm",
 )
+GEMMA_NAMES = replace(
+    LLAMA_NAMES,
+    mixer_output_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_output_norm="post_feedforward_layernorm",
+)
 GPT_NEOX_NAMES = Names(
     root="gpt_neox.",
     embedding="embed_in",
     layer="layers",
-    attention_norm="input_layernorm",
+    mixer_norm="input_layernorm",
     qkv=("attention.query_key_value",),
     out="attention.dense",
     mlp_norm="post_attention_layernorm",
@@ -56,7 +67,7 @@ GPT2_NAMES = Names(
     embedding="wte",
     positions="wpe",
     layer="h",
-    attention_norm="ln_1",
+    mixer_norm="ln_1",
     qkv=("attn.c_attn",),
     out="attn.c_proj",
     mlp_norm="ln_2",

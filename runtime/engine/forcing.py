@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..engine.core import Engine
 from ..errors import SetupError
 from ..scheduler.plan import Draw
 from ..scheduler.sequence import Sequence
+from .core import Engine
 
 
 class Script(NamedTuple):
@@ -24,17 +24,17 @@ def forced_states(engine: Engine, scripts: list[Script]) -> Iterator[tuple[list[
     Places count through all the scripts' fed tokens. In lossless mode the fed tokens are the drafts
     too, and the states are those of the pass that checks them.
     """
-    scheduler, runner = engine.new_scheduler(), engine.runner
+    scheduler, runner, room = engine.new_scheduler(), engine.runner, engine.row_room
     unfinished: dict[Sequence, tuple[Script, int]] = {}
     firsts = accumulate((len(script.fed) for script in scripts), initial=0)
     for script, first in zip(scripts, firsts, strict=False):
         if not script.fed:
             continue
         sequence = Sequence(list(script.prompt), len(script.prompt) + len(script.fed), Draw())
-        if sequence.limit - 1 > engine.pool.tokens and not engine.budget:
+        if sequence.limit - 1 > room.tokens and room.outgrowing_prompt is None:
             raise SetupError(
                 f"line {script.line} and its reference take {sequence.limit:,} tokens, but the "
-                f"cache holds {engine.pool.tokens:,}; raise --kv-cache-tokens"
+                f"cache holds {room.tokens:,}; raise --kv-cache-tokens"
             )
         unfinished[sequence] = script, first
         scheduler.add(sequence)

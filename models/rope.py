@@ -7,26 +7,26 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError
+from .errors import CheckpointError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
+    """Layers that hold the same object share one table."""
+
     frequencies: Tensor  # [rotated channels / 2] float32
     gain: float  # on cosines and sines
     context: int  # the longest text that the stretching is meant for
 
     @classmethod
-    def from_config(
-        cls, config: dict[str, Any], channels: int, context: int, default_theta: float
-    ) -> Self:
-        options = rope_options(config)
-        theta = options.get("rope_theta", default_theta)
+    def from_config(cls, config: dict[str, Any], channels: int) -> Self:
+        options, context = rope_options(config), config["max_position_embeddings"]
+        theta = options.get("rope_theta", config.get("rope_theta", 10_000.0))
         base = 1.0 / theta ** (torch.arange(0, channels, 2).float() / channels)
         key = "original_max_position_embeddings"
         trained = config.get(key) or options.get(key, context)
         match options.get("rope_type", options.get("type", "default")):
-            case "default":
+            case "default" | "dynamic":  # which stretches nothing within the stated context
                 return cls(base, 1.0, context)
             case "linear":
                 return cls(base / options["factor"], 1.0, context)
@@ -41,7 +41,8 @@ class Rope:
                 )
             case other:
                 raise CheckpointError(
-                    f"RoPE type {other!r} is not supported; default, linear, llama3 and yarn are"
+                    f"RoPE type {other!r} is not supported; these are: default, dynamic, linear, "
+                    "llama3 and yarn"
                 )
 
     def table(self, positions: int, device: torch.device) -> Tensor:

@@ -1,0 +1,1 @@
+"""From a checkpoint's tensors to norms and matrix products, in each format of weights."""

@@ -1,0 +1,96 @@
+"""What every format of weights provides. Layers hold `Product`s, and never ask what is in them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ...kernels.backend import Kernels
+from ...kernels.layout import Activation, Linear, Routes
+from ..ranks import Ranks
+from .tensors import Tensors
+
+
+class Shard(NamedTuple):
+    """A rank's part of a module's matrix [outputs, inputs]."""
+
+    module: str
+    outputs: int
+    inputs: int
+    rows: range
+    columns: range
+
+    @property
+    def part(self) -> tuple[slice, slice]:
+        return slice(self.rows.start, self.rows.stop), slice(self.columns.start, self.columns.stop)
+
+    def transposed(self) -> "Shard":
+        return Shard(self.module, self.inputs, self.outputs, self.columns, self.rows)
+
+
+class Size(NamedTuple):
+    weights: int
+    nbytes: int
+    unpacks: bool = False  # a long prefill makes a passing copy in the model's type
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    """A matrix, or a stack of experts, ready on the device. `kernels` state the shapes."""
+
+    kernels: Kernels
+    layer: Linear
+    size: Size
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(x, self.layer)
+
+    def in_parts(self, x: Tensor) -> Tensor:
+        return self.kernels.linear_in_parts(x, self.layer)
+
+    def activated(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        return self.kernels.activated_linear(x, self.layer, activation, gated)
+
+    def mixed(self, x: Tensor, down: Self, routes: Routes, activation: Activation) -> Tensor:
+        return self.kernels.mix_experts(x, self.layer, down.layer, routes, activation)
+
+
+class Weight(ABC):
+    """A matrix as its format holds it, until it is fused with its neighbours."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> object:
+        """Weights with equal layouts can be joined as they are."""
+
+    @property
+    @abstractmethod
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Each has a row for each output, so matrices can be joined and reordered anywhere."""
+
+    @abstractmethod
+    def with_tensors(self, *tensors: Tensor) -> "Weight": ...
+
+    @abstractmethod
+    def unpacked(self, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def product(self, kernels: Kernels, bias: Tensor | None) -> Product: ...
+
+
+class WeightFormat(ABC):
+    name: ClassVar[str | None]  # as `--quantization` has it
+
+    @property
+    def alignment(self) -> int:
+        """Ranks cut an MLP at multiples of this. The kernels' tiles end there."""
+        return 64
+
+    @abstractmethod
+    def read(self, tensors: Tensors, shard: Shard, dtype: torch.dtype) -> Weight: ...
+
+    def converted(self, weight: Weight, shard: Shard, ranks: Ranks) -> Weight:
+        """A layer's matrix as it will be held. The embedding and the routers do not pass here."""
+        return weight

@@ -1,0 +1,54 @@
+"""What a mode may change of dense decoding."""
+
+from ...models.cache_spec import CacheSpec
+from ...models.decoder import Decoder
+from ...models.model import Outline
+from ..config.options import Options
+from ..scheduler.cache_manager import CacheManager, RowRoom
+from ..scheduler.policy import Policy
+from ..scheduler.scheduler import Limits, Scheduler
+from ..scheduler.tally import Tally
+from ..worker.attention.stacks import Additions
+
+
+class Mode:
+    """Dense decoding. A subclass raises SetupError for settings that the model cannot run."""
+
+    least_page_size = 1
+    most_drafts = 0
+    rewind = 0  # the most tokens that a sequence goes back over
+    upkeep_every = 1  # steps between the back end's rounds of timed work
+    warning: str | None = None  # given when the engine starts
+
+    def __init__(self, options: Options, outline: Outline, limits: Limits, max_len: int) -> None:
+        """outline: with the heads of one rank"""
+        self.options, self.outline, self.limits, self.max_len = options, outline, limits, max_len
+        stored_as = options.placement.kv_cache_dtype
+        self.entries = [mixer.cache.stored_as(stored_as) for mixer in outline.config.mixers]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it comes to dense decoding, for this model and this limit on rows."""
+        return False
+
+    def cache_specs(self) -> list[CacheSpec]:
+        """What each layer keeps: its entries, and anything that the mode adds."""
+        return self.entries
+
+    def reserved_bytes(self) -> int:
+        """Of the device's memory, for its back ends."""
+        return 0
+
+    def additions(self, decoder: Decoder) -> Additions:
+        return Additions()
+
+    def scheduler(self, decoder: Decoder, cache: CacheManager) -> Scheduler:
+        """For one stream of requests."""
+        return Scheduler(Policy(), cache, self.limits, Tally(spec.window for spec in self.entries))
+
+    def row_room(self, cache: CacheManager) -> RowRoom:
+        return RowRoom(cache.longest_row())
+
+    def peak_entries(self, prompt: int, tokens: int) -> int:
+        """The most that a full layer holds of a row of so many tokens."""
+        return tokens

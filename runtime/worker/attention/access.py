@@ -1,0 +1,61 @@
+"""The cache as the model sees it during one pass."""
+
+from torch import Tensor
+
+from ....kernels.layout import PagedKV, Queries
+from ....models.batch import Query
+from ....models.layers.attention import Attention
+from ..cache import KVCache
+from ..shape import Columns, Shape, SpanColumns
+from .backend import AttentionBackend, Spans
+
+
+class PagedAccess:
+    """Sends each layer to the page table and the back ends of its group."""
+
+    def __init__(
+        self,
+        cache: KVCache,
+        stacks: list[AttentionBackend],
+        columns: Columns[Tensor],
+        shape: Shape,
+        wants_all_rows: bool,
+    ) -> None:
+        """wants_all_rows: of the last layer; else only each span's last row has logits"""
+        self._cache, self._stacks, self._slots = cache, stacks, columns.writes.slots.unbind()
+        kinds = {kind: SpanColumns(*lines) for kind, lines in columns.spans.items()}
+        self._extend_ends = None if wants_all_rows else kinds["extend"].last_rows
+
+        def spans(is_window: bool) -> Spans:
+            def queries(kind: str, longest: int) -> Queries | None:
+                own = kinds[kind]
+                lengths = own.ends if is_window else own.entries
+                return (
+                    Queries(own.first_rows, own.counts, own.request_slots, lengths, longest) or None
+                )
+
+            return Spans(
+                dense=queries("dense", 1),
+                sparse=queries("sparse", 1),
+                extend=queries("extend", shape.tokens),
+                short=queries("short", shape.longest_short),
+                kept=kinds["sparse"].kept,
+                request_slots=columns.tokens.request_slots,
+                positions=columns.tokens.positions,
+            )
+
+        self._spans = [spans(group.window is not None) for group in cache.groups]
+
+    def destination(self, layer: int, keys: str = "k") -> tuple[PagedKV, Tensor]:
+        group = self._cache.group_of[layer]
+        return group.kv(layer, keys), self._slots[group.number]
+
+    def observe(self, layer: Attention, query: Query) -> None:
+        self._stacks[self._cache.group_of[layer.index].number].observe(layer, query)
+
+    def attend(self, layer: Attention, query: Query, is_last: bool) -> Tensor:
+        group = self._cache.group_of[layer.index].number
+        spans = self._spans[group]
+        if is_last:
+            spans = spans._replace(extend_ends=self._extend_ends)
+        return self._stacks[group].forward(layer, query, spans)
