@@ -78,21 +78,21 @@ def upgraded(stored: "StoredRecords", source: Source, intake: "Intake") -> Itera
 
 def _upgrade(record: Record, request: Request, intake: "Intake") -> Record:
     answer = msgspec.json.decode(record.result, type=_Answer)
-    sampling, prompt = lengths_for(request, intake.sampling), record.prompt_tokens
+    asked, prompt = lengths_for(request, intake.sampling), record.prompt_tokens
     ran_out = sum(sample.finish_reason == "length" for sample in _samples(answer))
     if answer.response:  # it counts the samples' tokens only together, so this is a bound
-        longest = min(record.output_tokens // max(ran_out, 1), sampling.max_tokens)
+        longest = min(record.output_tokens // max(ran_out, 1), asked.max_tokens)
     else:
         longest = max(len(sample.token_ids) for sample in _samples(answer))
     max_len = intake.max_len
-    if sampling.truncate_prompt_tokens < 0:
+    if asked.cuts_prompt_to_fit:
         [today] = intake.start([request], RowRoom(sys.maxsize))
         if isinstance(today, Result) or len(today.prompt) != prompt:
-            max_len = prompt + max(sampling.max_tokens, 1)
+            max_len = prompt + max(asked.max_tokens, 1)
     return msgspec.structs.replace(
         record,
         truncated=ran_out > 0 and record.output_tokens > 0,
-        max_model_len=MaxLens.of(sampling, prompt, longest, ran_out > 0, max_len),
+        max_model_len=MaxLens.of(asked, prompt, longest, ran_out > 0, max_len),
         result=Raw(escape_controls(bytes(record.result))),
     )
 

@@ -117,8 +117,8 @@ def _options(row: dict[str, Any], reading: Reading, refused: dict[str, Any]) -> 
         # A table's empty cell is unset, like null.
         if value not in (None, "") and name not in (*PROMPT_FIELDS, reading.prompt_field):
             options[name] = value
-    if is_same(options.get("continue_final_message"), True):
-        options.pop("add_generation_prompt", None)  # vLLM wants it false then, and here it is
+    if "add_generation_prompt" in options and is_same(options.get("continue_final_message"), True):
+        del options["add_generation_prompt"]  # vLLM wants it false then, and here it is
     for name in sorted(options.keys() & refused.keys()):
         if not is_same(options[name], refused[name]):
             raise RowError("unsupported", f"{name} is not supported; remove it from the row")

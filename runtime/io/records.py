@@ -14,7 +14,7 @@ from msgspec import Struct
 from ..config.settings import Sampling
 from ..requests.rows import Request, Result
 from .identity import Identity
-from .json_lines import UNREADABLE, encode
+from .json_lines import UNREADABLE
 
 FORMAT = 2
 MAGIC = b'{"kind":"sparsegen progress",'
@@ -28,6 +28,13 @@ class Header(Struct, tag_field="kind", tag="sparsegen progress"):
     job: dict[str, Any] = {}
 
 
+class Lengths(NamedTuple):
+    """The settings by which a row depends on --max-model-len."""
+
+    max_tokens: int
+    cuts_prompt_to_fit: bool
+
+
 class MaxLens(NamedTuple):
     """The values of --max-model-len under which a row comes out the same."""
 
@@ -35,25 +42,24 @@ class MaxLens(NamedTuple):
     most: int | None
 
     @classmethod
-    def of(cls, sampling: Sampling, prompt: int, longest: int, ran_out: bool, max_len: int) -> Self:
+    def of(cls, asked: Lengths, prompt: int, longest: int, ran_out: bool, max_len: int) -> Self:
         """longest: its longest sample's tokens; ran_out: whether that ended with `length`"""
-        if sampling.truncate_prompt_tokens < 0:  # the prompt got what max_tokens left over
-            least = prompt + max(sampling.max_tokens, 1)
+        if asked.cuts_prompt_to_fit:  # the prompt got what max_tokens left over
+            least = prompt + max(asked.max_tokens, 1)
             return cls(least, least if least == max_len else None)
         least = prompt + max(longest, 1)
-        return cls(least, least if ran_out and longest < sampling.max_tokens else None)
+        return cls(least, least if ran_out and longest < asked.max_tokens else None)
 
     @classmethod
-    def of_results(cls, sampling: Sampling, results: list[Result], max_len: int) -> Self:
+    def of_results(cls, asked: Lengths, results: list[Result], max_len: int) -> Self:
         """Of all the prompts of a row."""
-        parts = [
-            cls.of(sampling, result.prompt_tokens, len(sample.token_ids), ran_out, max_len)
-            for result in results
-            for sample in result.samples or [result]
-            for ran_out in [sample.finish_reason == "length"]
-        ]
-        mosts = [part.most for part in parts if part.most]
-        return cls(max(part.least for part in parts), min(mosts, default=None))
+        least, most = 0, None
+        for result in results:
+            for sample in result.samples or [result]:
+                lengths = result.prompt_tokens, len(sample.token_ids)
+                own = cls.of(asked, *lengths, sample.finish_reason == "length", max_len)
+                least, most = max(least, own.least), most or own.most
+        return cls(least, most)
 
     def allow(self, max_len: int) -> bool:
         return self.least <= max_len <= (self.most or max_len)
@@ -72,11 +78,13 @@ class Record(Struct, kw_only=True):
 RECORDS = msgspec.json.Decoder(Record)
 
 
-def lengths_for(request: Request, sampling: Sampling) -> Sampling:
-    """The job's sampling, with those of the row's own settings that `MaxLens` depends on."""
-    own = {name: getattr(request, name) for name in ("max_tokens", "truncate_prompt_tokens")}
-    given = {name: value for name, value in own.items() if value is not None}
-    return msgspec.structs.replace(sampling, **given) if given else sampling
+def lengths_for(request: Request, sampling: Sampling) -> Lengths:
+    """The row's own, and else the job's."""
+    most, kept = request.max_tokens, request.truncate_prompt_tokens
+    return Lengths(
+        sampling.max_tokens if most is None else most,
+        (sampling.truncate_prompt_tokens if kept is None else kept) < 0,
+    )
 
 
 def seed_of(identity: Identity) -> int:
@@ -84,7 +92,7 @@ def seed_of(identity: Identity) -> int:
 
 
 def seal(entry: Header | Record, seed: int = 0) -> bytes:
-    body = encode(entry).removesuffix(b"}")
+    body = msgspec.json.encode(entry).removesuffix(b"}")
     return body + SEAL % zlib.crc32(body, seed)
 
 

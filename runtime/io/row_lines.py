@@ -32,10 +32,10 @@ class RowLines:
 
     def row_at(self, line: int) -> int | None:
         """Its place among the rows, from 0."""
-        run = bisect_right(self._first_lines, line) - 1
-        if run < 0 or line not in self._run(run):
+        if (run := bisect_right(self._first_lines, line) - 1) < 0:
             return None
-        return self._first_rows[run] + line - self._first_lines[run]
+        row = self._first_rows[run] + line - self._first_lines[run]
+        return row if row < self._end(run) else None
 
     def packed(self) -> bytes:
         """As the stats store it: zlib of a byte for each line, 1 where it has a row."""
@@ -62,8 +62,9 @@ class RowLines:
         return lines
 
     def _runs(self) -> Iterator[range]:
-        return map(self._run, range(len(self._first_lines)))
+        for run, line in enumerate(self._first_lines):
+            yield range(line, line + self._end(run) - self._first_rows[run])
 
-    def _run(self, run: int) -> range:
-        end = self._first_rows[run + 1] if run + 1 < len(self._first_rows) else self._rows
-        return range(self._first_lines[run], self._first_lines[run] + end - self._first_rows[run])
+    def _end(self, run: int) -> int:
+        """The place of the row after its last."""
+        return self._first_rows[run + 1] if run + 1 < len(self._first_rows) else self._rows

@@ -11,7 +11,6 @@ import msgspec
 
 from ...models.model import Outline
 from ..config.options import Options
-from ..config.settings import Sampling
 from ..engine.core import Engine, check_options
 from ..engine.loading import checkpoint_failures, load_weights, read_outline
 from ..engine.stats import Stats
@@ -28,7 +27,7 @@ from .forms import Form, input_line
 from .identity import Identity, identify
 from .job import Job, Observer, Outcome, Status
 from .json_lines import encode
-from .records import MaxLens, Record, lengths_for
+from .records import Lengths, MaxLens, Record, lengths_for
 from .row_warnings import JobSettings, RowWarnings
 from .source import Source
 from .survey import Survey, survey
@@ -49,7 +48,7 @@ class Producer(Protocol):
 @dataclass(slots=True)
 class _RunningRow:
     form: Form
-    sampling: Sampling
+    lengths: Lengths
     results: list[Result] = field(default_factory=list)  # of those of its prompts that have ended
 
 
@@ -120,7 +119,7 @@ def run_file(
             truncated=any(map(is_cut_off, counted)),
             prompt_tokens=sum(result.prompt_tokens for result in counted),
             output_tokens=sum(map(output_tokens, counted)),
-            max_model_len=MaxLens.of_results(row.sampling, results, intake.max_len),
+            max_model_len=MaxLens.of_results(row.lengths, results, intake.max_len),
             result=msgspec.Raw(encode(row.form.answer(results, engine.model))),
         )
         progress.append(place, record)
@@ -133,7 +132,7 @@ def run_file(
                 running.setdefault(input_line(row), entry)
                 yield row
             else:
-                save(row.line, _RunningRow(form, intake.sampling, [row]))
+                save(row.line, _RunningRow(form, Lengths(0, False), [row]))
 
     progress.begin(identity, len(source))
     for result in engine.generate(requests()):
