@@ -1,12 +1,14 @@
 """What a job leaves behind: its names, its date, its counts, and results that are safe to print."""
 
 import datetime
+import errno
 import json
 import shutil
 
 import pytest
 
 from sparsegen.runtime.io import progress, running
+from sparsegen.runtime.io.writers import JsonlWriter
 from support.command import gen, read_rows, write_rows
 from support.crashes import run_apart
 
@@ -141,6 +143,14 @@ def test_a_row_that_asks_for_no_tokens_is_not_cut_off(run, tmp_path):
     done = run(write_rows(tmp_path / "in.jsonl", ROW | {"max_tokens": 0, "prompt_logprobs": 0}))
     assert "cut off" not in done.stderr
     assert stats_of(tmp_path / "in.out.stats.json")["truncated_rows"] == 0
+
+
+def test_a_full_standard_output_is_named(run, source, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(JsonlWriter, "write", fill)
+    assert "cannot write standard output: No space left" in run(source, "-o", "-").stderr
 
 
 def test_a_full_temporary_folder_is_named(tiny, tmp_path):
