@@ -113,6 +113,8 @@ class Progress:
             self._seed = None if header.format == 1 else seed_of(header.job)
             self._keeps = any(record and not record.failed for _, record in self._scan())
             self.identity = header.job if self._keeps else None
+            if not self._keeps:
+                self._warn_of_damage(sum(record is None for _, record in self._scan()))
 
     def recover(self, identity: Identity) -> None:
         """With a damaged header, the records' checksums still tell whether they are this job's."""
@@ -222,9 +224,12 @@ class Progress:
                 damaged += 1
             elif not stored.has(place) and stands(record):
                 stored.offsets[place] = extent.start
-        if damaged:
-            log.warning("damaged records in %s, which are left out: %s", self.path, f"{damaged:,}")
+        self._warn_of_damage(damaged)
         return stored
+
+    def _warn_of_damage(self, records: int) -> None:
+        if records:
+            log.warning("damaged records in %s, which are left out: %s", self.path, f"{records:,}")
 
     def _is_sound(self, record: Record) -> bool:
         return self._seed is not None or format_1.is_consistent(record)

@@ -100,6 +100,12 @@ def test_no_changed_byte_reaches_the_results(stopped):
         assert (outcome, kept) == (expected, 7 - lost), at
 
 
+def test_damage_is_told_even_if_no_record_is_left(stopped):
+    job = stopped(2)
+    outcome, kept, said = job.resume(job.stored.replace(b'"failed"', b'"mailed"'))
+    assert (outcome, kept, "which are left out: 7" in said) == (job.unbroken(), 0, True)
+
+
 def test_a_damaged_header_does_not_let_another_job_in(stopped, run):
     job = stopped(2)
     job.partial.write_bytes(damaged := bytes(40) + job.stored[40:])
