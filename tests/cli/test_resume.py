@@ -77,9 +77,9 @@ def unfinished(job):
 def test_twenty_kills_change_no_byte(tiny, tmp_path):
     job, draws, counts = Job(tmp_path, tiny("llama"), rows=36), random.Random(1), set()
     assert job.expected_stats["blocks_skipped"] > 0 < job.expected_stats["rectifications"]
-    for _ in range(20):
+    for after in ["run_file", "save"] * 10:  # half get on, however many calls a row takes
         before = job.records()
-        assert job.crash(at_call=draws.randrange(1, 32_000)) == -SIGKILL
+        assert job.crash(at_call=draws.randrange(1, 5000), after=after) == -SIGKILL
         records = job.records()
         assert records[: len(before)] == before
         assert len({json.loads(record)["line"] for record in records}) == len(records)

@@ -24,8 +24,11 @@ def run_apart(arguments, log, **fault):
     return process.exitcode
 
 
-def _main(arguments, log, signal=None, at_call=0, of=None, most_bytes=None):
-    """Raises `signal` at the `at_call`th call of the function named `of`, or of any function."""
+def _main(arguments, log, signal=None, at_call=0, of=None, after="run_file", most_bytes=None):
+    """Raises `signal` at the `at_call`th call of the function named `of`, or of any function.
+
+    Calls are counted from the first of the function named `after`.
+    """
     import torch
 
     def count(frame, event, function):
@@ -37,7 +40,7 @@ def _main(arguments, log, signal=None, at_call=0, of=None, most_bytes=None):
                 os.kill(os.getpid(), signal)
 
     def start_counting(frame, event, _):
-        if frame.f_code.co_name == "run_file":
+        if frame.f_code.co_name == after:
             sys.setprofile(count)
 
     set_handler(SIGINT, default_int_handler)  # a shell's background job ignores it
