@@ -45,13 +45,13 @@ class Allowance:
         length, pending = 0, [value]
         while pending:
             item = pending.pop()
-            if isinstance(item, Namespace):
-                item = item._Namespace__attrs
-            if isinstance(item, str | bytes):
+            if isinstance(item, (str, bytes)):
                 length += len(item)
             elif isinstance(item, CONTAINERS):
                 self.spend(len(item))
                 pending += [*item, *item.values()] if isinstance(item, dict) else item
+            elif isinstance(item, Namespace):
+                pending.append(item._Namespace__attrs)
             length += 1
         self.spend(0, length)
         return length
@@ -72,6 +72,8 @@ class Allowance:
     def _insertions(self, name: str, subject: Any, arguments: list[Any], widest: int) -> int:
         """The most characters that the call adds to its subject."""
         if name == "tojson":
+            if widest < 16:  # as for any indent in use, which adds little to what was weighed
+                return 0
             steps = self._steps
             self.weigh(subject)
             return widest * (self._steps - steps)  # an indent or a separator for each item
@@ -87,7 +89,7 @@ class Allowance:
     def _grow_or_refuse(self, length: int) -> None:
         # Most renderings stay within the base, and so never measure their input.
         if self._unmeasured is not None:
-            characters, self._unmeasured = len(str(self._unmeasured)), None
+            characters, self._unmeasured = _characters(dict(self._unmeasured)), None
             self._most_steps = min(STEPS + STEPS_PER_CHARACTER * characters, MOST_STEPS)
             self._most_length = LENGTH + LENGTH_PER_CHARACTER * characters
         if length > self._most_length:
@@ -99,6 +101,18 @@ class Allowance:
 def check_bits(bits: int) -> None:
     if bits > NUMBER_BITS:
         raise SecurityError(f"it makes a number of more than {NUMBER_BITS:,} bits")
+
+
+def _characters(variables: dict[str, Any]) -> int:
+    """About as many as its JSON has."""
+    characters, seen, pending = 0, set(), list[Any]([variables])
+    while pending:
+        item = pending.pop()
+        characters += 4 + (len(item) if isinstance(item, str) else 0)
+        if isinstance(item, (dict, list, tuple)) and id(item) not in seen:
+            seen.add(id(item))
+            pending += [*item, *item.values()] if isinstance(item, dict) else item
+    return characters
 
 
 def _formatted_length(form: str, values_length: int, widest_value: int) -> int:

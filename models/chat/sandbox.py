@@ -174,16 +174,16 @@ def _looped(items: Any) -> Any:
 
 
 def _made(value: Any) -> Any:
-    if isinstance(value, (str, list, tuple, bytes)):
+    if isinstance(value, (str, list, tuple, bytes)) and len(value) >= CHARACTERS_PER_STEP:
         _allowance.get().spend(0, len(value))
     return value
 
 
 def _printed(value: Any) -> Any:
-    if type(value) is str:
-        _allowance.get().spend(0, len(value))
-    else:
+    if type(value) is not str:
         _allowance.get().weigh(value)
+    elif len(value) >= CHARACTERS_PER_STEP:
+        _allowance.get().spend(0, len(value))
     return value
 
 
