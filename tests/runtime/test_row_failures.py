@@ -117,7 +117,7 @@ def test_an_interrupt_is_no_failure_of_a_row(engine, monkeypatch):
 @pytest.mark.parametrize(("dtype", "advice"), [("float32", "weights"), ("float16", "--dtype")])
 def test_only_float16_is_advised_another_dtype(tiny, dtype, advice):
     engine = load(tiny("llama"), dtype=dtype, max_tokens=2)
-    engine.model.decoder.embedding[255] = torch.nan
+    engine.model.decoder.vocabulary.embedding[255] = torch.nan
     [result] = generate(engine, [[255]])
     assert advice in result.error.message
     assert ("float32" in result.error.message) == (dtype == "float16")
