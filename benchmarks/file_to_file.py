@@ -18,11 +18,11 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from start_up import read_shape, save_random_checkpoint
+from start_up import save_random_checkpoint
 from tokenizers import Tokenizer
 
 from sparsegen.models.checkpoint import Checkpoint
-from sparsegen.runtime.bench.workloads import Workload, read_workload
+from sparsegen.runtime.bench.workloads import Workload, read_shape, read_workload
 
 RUNS = 4
 
@@ -62,6 +62,7 @@ def timed_run(output: Path, *arguments: str | Path) -> tuple[float, float]:
 def main(name: str = "chat-1.5b", tokenizer_of: str = "EleutherAI/pythia-14m") -> None:
     workload = read_workload(name)
     assert workload.shape, "the workload must name a shape"
+    assert not workload.prefix_len, "the file's prompts share no prefixes"
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         source, output, report = (folder / file for file in ("in.jsonl", "out", "bench.json"))

@@ -53,7 +53,7 @@ def main(name: str = "cpu-gpt2") -> None:
     decoder = engine.model.decoder
     model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=decoder.dtype)
     model.to(decoder.device).generation_config.update(eos_token_id=None, pad_token_id=0)
-    requests = random_requests(workload.lengths(), engine.model.vocabulary)
+    requests = workload.requests(engine.model.vocabulary)
     runs: dict[str, Callable[[list[Request]], Outputs]] = {
         "sparsegen": lambda rows: with_sparsegen(engine, rows),
         "transformers, one padded batch": lambda rows: as_one_padded_batch(model, rows),

@@ -13,7 +13,6 @@ from typing import Any
 
 import tokenizers
 import torch
-import yaml
 from safetensors.torch import save_file
 
 from sparsegen.kernels.backend import Kernels
@@ -21,12 +20,8 @@ from sparsegen.models.decoder import Decoder
 from sparsegen.models.families import parse_config
 from sparsegen.models.weights.loader import Loader
 from sparsegen.models.weights.tensors import Index, RandomTensors
-from sparsegen.presets import shipped
+from sparsegen.runtime.bench.workloads import read_shape
 from sparsegen.runtime.worker.devices import choose_device
-
-
-def read_shape(name: str) -> dict[str, Any]:
-    return yaml.safe_load(shipped("shapes")[name].read_text())
 
 
 class KeptTensors(RandomTensors):

@@ -35,6 +35,7 @@ def show(report: Report) -> None:
             "peak\ncache",
             "peak\nrows",
             "peak\nGiB",
+            "speed-\nup",
         ]
         rows = (
             [
@@ -49,11 +50,13 @@ def show(report: Report) -> None:
                 number(result.peak_row_tokens),
                 number(result.peak_running_rows),
                 number(result.peak_memory_bytes, 1, 2**30),
+                f"{result.speedup:.2f}x" if result.speedup else "-",
             ]
             for result in report.results
         )
         out.print(table(["workload", "mode"], figures, rows))
         out.print("Peak cache is of one row, in tokens. Peak rows are those that ran at once.")
+        out.print("The speed-up is over dense: of the whole job, or of a step if timed apart.")
     for result in report.results:
         if result.tokens_per_round:
             cost = f" in {result.ms_per_round:.1f} ms" if result.ms_per_round else ""
@@ -80,3 +83,8 @@ def show(report: Report) -> None:
         out.print(
             "Milliseconds in a decode step:", table(["workload", "mode"], profiles[0][1], rows)
         )
+    if report.advice:
+        counts = [result.output_tokens for result in report.results]
+        if min(counts) < max(counts):
+            out.print(f"The modes wrote from {min(counts):,} to {max(counts):,} tokens.")
+        out.print(printable(report.advice), soft_wrap=True)

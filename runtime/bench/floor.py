@@ -9,6 +9,7 @@ from ...models.costs import attention_channels, step_bytes, token_weights
 from ...models.decoder import Decoder
 from ...models.spec import MixerSpec
 from .report import Ceilings
+from .sharing import Row
 from .timing import seconds_per_call
 
 
@@ -38,30 +39,59 @@ def _keys_scored(mixer: MixerSpec, tokens: int) -> int:
     return _keys_seen(tokens, None) - _keys_seen(min(tokens, mixer.top_tokens or tokens), None)
 
 
-def prefill_floor_s(decoder: Decoder, prompts: Sequence[int], ceilings: Ceilings) -> float:
-    """Matrix work at the matrix rate."""
-    products = token_weights(decoder) * sum(prompts)
+def _own_keys_attended(mixer: MixerSpec, row: Row) -> int:
+    """In all its steps. An indexer may pick every shared key, and a window sees the latest."""
+    reach = mixer.top_tokens - row.shared if mixer.top_tokens else mixer.window
+    if reach is not None and reach <= 0:
+        return 0
+    own = row.prompt - row.shared
+    return _keys_seen(own + row.steps, reach) - _keys_seen(own, reach)
+
+
+def _own_keys_scored(mixer: MixerSpec, row: Row) -> int:
+    end = row.prompt + row.steps
+    scoring_steps = max(0, end - max(row.prompt, mixer.top_tokens or end))
+    return _keys_scored(mixer, end) - _keys_scored(mixer, row.prompt) - scoring_steps * row.shared
+
+
+def _attention_products(decoder: Decoder, spans: Sequence[tuple[int, int]]) -> int:
+    """Multiply-adds of the queries from each span's start to its end, in all layers."""
+    products = 0
     for mixer, layers in Counter(decoder.config.mixers).items():
-        attended = sum(_keys_attended(mixer, n) for n in prompts)
+        attended = sum(_keys_attended(mixer, b) - _keys_attended(mixer, a) for a, b in spans)
         products += layers * attention_channels(mixer) * attended
         if indexer := mixer.indexer:
-            scored = sum(_keys_scored(mixer, n) for n in prompts)
+            scored = sum(_keys_scored(mixer, b) - _keys_scored(mixer, a) for a, b in spans)
             products += layers * indexer.heads * indexer.dim * scored
+    return products
+
+
+def prefill_floor_s(decoder: Decoder, rows: Sequence[Row], ceilings: Ceilings) -> float:
+    """Matrix work at the matrix rate. A shared prefix is computed once."""
+    products = token_weights(decoder) * sum(row.prompt - row.shared for row in rows)
+    products += _attention_products(decoder, [(row.shared, row.prompt) for row in rows])
     return 2 * products / ceilings.flops_per_s
 
 
 def decode_floor_s(
     decoder: Decoder,
-    rows: list[tuple[int, int]],
+    rows: Sequence[Row],
     steps: int,
     ceilings: Ceilings,
     kv_cache_dtype: str = "auto",
 ) -> float:
-    """Cache and weight bytes at the copy rate, for rows of (prompt tokens, decode steps)."""
-    total = steps * step_bytes(decoder, sum(more for _, more in rows) / max(steps, 1))
+    """Weight and cache bytes at the copy rate.
+
+    A step reads a shared prefix once, but every row multiplies by it. The two overlap, so attention
+    takes the longer of its reading and its arithmetic.
+    """
+    weight_bytes = steps * step_bytes(decoder, sum(row.steps for row in rows) / max(steps, 1))
+    cache_bytes = 0
     for mixer, layers in Counter(decoder.config.mixers).items():
         for tensor in mixer.cache.stored_as(kv_cache_dtype).tensors:
-            read = _keys_scored if tensor.name.startswith("index") else _keys_attended
-            keys = sum(read(mixer, n + more) - read(mixer, n) for n, more in rows)
-            total += layers * keys * tensor.token_bytes(decoder.dtype)
-    return total / ceilings.bytes_per_s
+            read = _own_keys_scored if tensor.name.startswith("index") else _own_keys_attended
+            keys = sum(read(mixer, row) for row in rows)
+            cache_bytes += layers * keys * tensor.token_bytes(decoder.dtype)
+    products = _attention_products(decoder, [(row.prompt, row.prompt + row.steps) for row in rows])
+    attention_s = max(cache_bytes / ceilings.bytes_per_s, 2 * products / ceilings.flops_per_s)
+    return weight_bytes / ceilings.bytes_per_s + attention_s

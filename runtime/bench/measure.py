@@ -11,8 +11,9 @@ from ..requests.rows import Request
 from .floor import decode_floor_s, prefill_floor_s
 from .profile import profile_step
 from .report import Ceilings, Measurement
-from .runs import Run, longest_prompt, run_apart, run_whole
-from .workloads import Workload, random_requests
+from .runs import Run, longest_prompt, run_apart, run_whole, warm_up
+from .sharing import share_prefixes
+from .workloads import Workload, cut_short, random_requests
 
 PROBE_STEPS = 64  # for a profile, or a point of the curve
 PROBE_PROMPT = 16_384  # for warming prefill up
@@ -30,6 +31,7 @@ def measure(
     name: str,
     workload: Workload,
     requests: list[Request],
+    warm_ups: list[list[Request]],
     engine: Engine,
     ceilings: Ceilings,
     extras: Extras,
@@ -40,7 +42,7 @@ def measure(
     if workload.apart:
         prefill_s, runs = _time_apart(workload, requests, engine, extras.random_cache)
     else:
-        prefill_s, runs = _time_whole(workload, requests, engine)
+        prefill_s, runs = _time_whole(workload, requests, warm_ups, engine)
     stats, rows = engine.stats, runs[0].rows
     seconds = [run.seconds for run in runs]
     prompts, row_steps = zip(*rows, strict=True)
@@ -48,12 +50,14 @@ def measure(
     steps = max(*row_steps, -(-sum(row_steps) // stats.settings["max_num_seqs"]))
 
     timed_s = median(seconds)
-    floor_s = decode_floor_s(decoder, rows, steps, ceilings, stats.settings["kv_cache_dtype"])
+    tokens = list(map(Instruments(engine).tokenize, requests))
+    work = share_prefixes([tokens[place] for place in runs[0].sources], row_steps)
+    floor_s = decode_floor_s(decoder, work, steps, ceilings, stats.settings["kv_cache_dtype"])
     if workload.apart:
         job_s, decode_s = prefill_s + timed_s, timed_s
     else:
         job_s, decode_s = timed_s, timed_s - prefill_s
-        floor_s += prefill_floor_s(decoder, prompts, ceilings)
+        floor_s += prefill_floor_s(decoder, work, ceilings)
     measurement = Measurement(
         workload=name,
         mode=stats.settings["preset"],
@@ -69,6 +73,7 @@ def measure(
         seconds=seconds,
         spread=(max(seconds) - min(seconds)) / timed_s,
         kv_read_fraction=stats.kv_read_fraction,
+        changes_outputs=bool(stats.evictions or (stats.sparse_tokens and not stats.draft_rounds)),
         peak_memory_bytes=stats.peak_memory_bytes,
         peak_row_tokens=stats.peak_row_tokens,
         peak_running_rows=stats.peak_running_rows,
@@ -89,11 +94,11 @@ def measure(
 
 
 def _time_whole(
-    workload: Workload, requests: list[Request], engine: Engine
+    workload: Workload, requests: list[Request], warm_ups: list[list[Request]], engine: Engine
 ) -> tuple[float, list[Run]]:
     """Prefill is mixed with decoding in a job, so it is also timed alone."""
-    run_whole(engine, requests, workload.warm_up_len)
-    prefill_s = run_whole(engine, requests, most_tokens=1).seconds
+    warm_up(engine, warm_ups)
+    prefill_s = run_whole(engine, cut_short(requests, 1)).seconds
     return prefill_s, [run_whole(engine, requests) for _ in range(workload.repeats)]
 
 
@@ -101,7 +106,8 @@ def _time_apart(
     workload: Workload, requests: list[Request], engine: Engine, random_cache: bool
 ) -> tuple[float, list[Run]]:
     steps = max(row.max_tokens or 1 for row in requests)
-    skips_prefill = random_cache or Instruments(engine).can_skip_prefill(longest_prompt(requests))
+    can_skip = Instruments(engine).can_skip_prefill(longest_prompt(requests))
+    skips_prefill = random_cache or (can_skip and not workload.prefix_len)
     run_apart(engine, requests, min(steps, workload.warm_up_len or PROBE_STEPS), skips_prefill)
     if not random_cache:
         chunk = min(len(requests[0].prompt_token_ids or ()), PROBE_PROMPT)

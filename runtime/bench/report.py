@@ -26,6 +26,9 @@ class Measurement(Struct, kw_only=True):
     floor_ratio: float  # the timed part over the least that dense decoding could take
     seconds: list[float]  # of the timed part, in each repeat
     spread: float  # their range over their median
+    speedup: float | None = None  # of the timed part over dense's, if that was run
+    flag: str | None = None  # that asks `gen run` for this mode; empty for the default
+    changes_outputs: bool | None = None  # whether it left some of the cache unread, unchecked
     kv_read_fraction: float
     peak_memory_bytes: int
     peak_row_tokens: int | None = None  # the most cache that one row held
@@ -53,3 +56,4 @@ class Report(Struct, kw_only=True):
     ceilings: Ceilings
     results: list[Measurement] = []
     kernels: list[KernelTime] = []
+    advice: str | None = None  # for a file of prompts: which flag to use, and what it gains

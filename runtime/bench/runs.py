@@ -16,6 +16,7 @@ from ..requests.rows import Request, Result
 @dataclass(frozen=True)
 class Run:
     rows: list[tuple[int, int]]  # prompt tokens and decode steps
+    sources: list[int]  # each row's place among the requests; a sample is a row
     output_tokens: int
     seconds: float
 
@@ -34,21 +35,21 @@ def _timed(results: Iterator[Result]) -> tuple[list[Result], float]:
     return finished, seconds
 
 
-def run_whole(engine: Engine, requests: list[Request], most_tokens: int | None = None) -> Run:
+def warm_up(engine: Engine, batches: list[list[Request]]) -> None:
+    for batch in batches:
+        _timed(engine.generate(batch))
+
+
+def run_whole(engine: Engine, requests: list[Request]) -> Run:
     """The job as `gen run` does it, from the first request to the last result."""
-    if most_tokens:
-        requests = [
-            replace(row, max_tokens=min(most_tokens, row.max_tokens or most_tokens), min_tokens=0)
-            for row in requests
-        ]
     Instruments(engine).clear_cache()
     results, seconds = _timed(engine.generate(requests))
-    rows = [
-        (row.prompt_tokens, max(len(sample.token_ids) - 1, 0))
-        for row in results
-        for sample in row.samples or [row]
-    ]
-    return Run(rows, engine.stats.output_tokens, seconds)
+    rows, sources = [], []
+    for place, result in enumerate(sorted(results, key=lambda result: result.line)):
+        for sample in result.samples or [result]:
+            rows.append((result.prompt_tokens, max(len(sample.token_ids) - 1, 0)))
+            sources.append(place)
+    return Run(rows, sources, engine.stats.output_tokens, seconds)
 
 
 def run_apart(
@@ -89,4 +90,4 @@ def run_apart(
         (len(row.prompt_token_ids or ()), (decoded + index) // len(requests))
         for index, row in enumerate(requests)
     ]
-    return prefill_s, Run(rows, stats.output_tokens, decode_s)
+    return prefill_s, Run(rows, list(range(len(rows))), stats.output_tokens, decode_s)

@@ -1,5 +1,6 @@
 """From what a user asked of `gen bench` to the workloads to run."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +8,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ...models.config import DecoderConfig
 from ..config.options import Options, check_eviction_flags
 from ..errors import SetupError
 from ..io.reading import Reading
 from ..io.source import read_all
+from ..modes.table import MODES, settle_mode
 from ..requests.rows import Request, Result
 from .workloads import Workload, read_workload
 
@@ -44,6 +47,14 @@ class Choice:
         modes = [Options.resolve(name, settings) for name in self.presets]
         check_eviction_flags(modes, settings)
         return modes
+
+    def flag(self, options: Options, config: DecoderConfig) -> str:
+        """That asks `gen run` for one of the modes: none, if it is the model's default."""
+        default = settle_mode(Options.resolve(None, self.settings), config)
+        if options.is_default or (options.name, options.tuning) == (default.name, default.tuning):
+            return ""
+        preset = next(name for name in self.presets if name and Path(name).stem == options.name)
+        return f"--{preset}" if preset in MODES else f"--preset {shlex.quote(preset)}"
 
     def workloads(self, device_type: str) -> dict[str, Workload]:
         if self.model and self.shape:

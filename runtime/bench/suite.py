@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
 import torch
 
-from ..config.options import Options
 from ..config.settings import Placement
 from ..engine.core import Engine
 from ..engine.loading import load_weights
@@ -16,13 +16,14 @@ from ..io.writing import write_json
 from ..modes.table import settle_modes
 from ..requests.rows import Request
 from ..worker.devices import choose_device, describe
+from .advice import advise
 from .floor import measure_ceilings
 from .kernel_times import time_kernels
 from .measure import PROBE_STEPS, Extras, measure
 from .plot import save_plot
 from .report import Ceilings, Measurement, Report
 from .selection import Choice
-from .workloads import Workload, random_requests, read_subject
+from .workloads import Workload, read_subject
 
 
 def run_suite(
@@ -47,9 +48,12 @@ def run_suite(
             report.kernels += time_kernels(placement)
         for name, workload in workloads.items():
             on_stage(f"Running {name}")
-            modes = choice.modes(workload)
-            for result in measure_modes(name, workload, modes, report.ceilings, extras, requests):
+            first = len(report.results)
+            for result in measure_modes(name, workload, choice, report.ceilings, extras, requests):
                 report.results.append(result)
+                add_speedups(report.results[first:], workload.apart)
+        if requests:
+            report.advice = advise(report.results)
     finally:
         # What was measured before a failure is kept.
         if report.results or report.kernels:
@@ -75,17 +79,34 @@ def new_report(placement: Placement) -> Report:
 def measure_modes(
     name: str,
     workload: Workload,
-    modes: list[Options],
+    choice: Choice,
     ceilings: Ceilings,
     extras: Extras,
     requests: list[Request] | None = None,
 ) -> Iterator[Measurement]:
     """Without `requests`, the workload's lengths are filled with random tokens."""
-    lengths = workload.lengths()
-    context = max(map(sum, lengths)) + PROBE_STEPS + 2
+    if extras.random_cache and workload.prefix_len:
+        raise SetupError(f"--random-cache shares no prefixes, and {name} has some; use --apart")
+    modes = choice.modes(workload)
+    context = max(map(sum, workload.lengths())) + PROBE_STEPS + 2
     outline = read_subject(workload, modes[0].placement, context)
     modes = settle_modes(modes, outline.config)
     model = load_weights(outline, modes[0].placement)
-    requests = requests or random_requests(lengths, model.vocabulary)
+    warm_ups = [requests] if requests else workload.warm_ups(model.vocabulary)
+    requests = requests or workload.requests(model.vocabulary)
     for options in modes:
-        yield measure(name, workload, requests, Engine(model, options), ceilings, extras)
+        job = name, workload, requests, warm_ups
+        result = measure(*job, Engine(model, options), ceilings, extras)
+        result.flag = choice.flag(options, outline.config)
+        yield result
+
+
+def add_speedups(results: list[Measurement], apart: bool) -> None:
+    """Of one workload. Timed apart, lossless mode keeps fewer tokens, so a step's time counts."""
+
+    def cost(result: Measurement) -> float:
+        return (apart and result.decode_ms_per_step) or median(result.seconds)
+
+    if dense := next((result for result in results if result.mode == "dense"), None):
+        for result in results:
+            result.speedup = cost(dense) / cost(result)

@@ -44,6 +44,10 @@ def test_modes_side_by_side_with_a_profile_and_a_plot(bench, shape, tmp_path):
         assert list(result["step_ms_by_context"])[-2:] == ["450", "900"]
         for kind in ("selection", "rectification"):
             assert (result["profile_ms"][kind] > 0) == (result is resa)
+    assert resa["speedup"] == pytest.approx(sum(dense["seconds"]) / sum(resa["seconds"]))
+    assert f"{resa['speedup']:.2f}x" in done.stdout
+    told = [(result["flag"], result["changes_outputs"]) for result in (dense, resa)]
+    assert (told, report["advice"]) == ([("--dense", False), ("--preset resa", True)], None)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -59,12 +63,26 @@ def test_a_random_cache_claims_no_prefill(bench, shape):
 
 def test_a_file_of_prompts(bench, tiny, tmp_path):
     source = write_rows(tmp_path / "mine.jsonl", {"q": "abc"}, {"q": "de", "max_tokens": 2})
-    _, report = bench(source, "-m", tiny("llama"), "--prompt-field", "q", "--max-tokens", 5)
+    done, report = bench(source, "-m", tiny("llama"), "--prompt-field", "q", "--max-tokens", 5)
     rows = [
         (r["workload"], r["mode"], r["prompt_tokens"], r["output_tokens"])
         for r in report["results"]
     ]
     assert rows == [("mine.jsonl", "dense", 5, 7), ("mine.jsonl", "sparse", 5, 7)]
+    assert (report["results"][0]["speedup"], report["results"][-1]["flag"]) == (1, "")
+    assert done.stdout.splitlines()[-1] == report["advice"]
+    assert report["advice"].startswith("For mine.jsonl, use ")
+
+
+def test_the_floor_of_a_file_counts_a_repeated_prompt_once(bench, tiny, tmp_path):
+    def floor_s(*rows):
+        source = write_rows(tmp_path / "mine.jsonl", *rows)
+        _, report = bench(source, "-m", tiny("llama"), "--dense", "--max-tokens", 1, "--repeats", 1)
+        [result] = report["results"]
+        return result["seconds"][0] / result["floor_ratio"]
+
+    one, other = {"prompt": "abcdef"}, {"prompt": "uvwxyz"}
+    assert floor_s(one, other | {"n": 3}, one) == pytest.approx(2 * floor_s(one))
 
 
 def test_kernels_alone(bench, monkeypatch):
@@ -84,6 +102,7 @@ def test_kernels_alone(bench, monkeypatch):
     [
         (["--workload", "chat"], "chat-0.6b"),
         (["--apart", "--kv-cache-tokens", 1024], "lower --num-prompts"),
+        (["--workload", "fewshot-7b", "--random-cache"], "shares no prefixes"),
         (["--max-tokens", 5], "--output-len"),
         (["--plot", "plot.gif"], ".png"),
         (["-m", "gpt2"], "not both"),
