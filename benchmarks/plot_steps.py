@@ -1,38 +1,43 @@
-"""Draws the README's plot from the table of long decoding in docs/performance.md."""
+"""Draws the README's plot from a report of long decoding.
 
+gen bench --workload long-1.5b --workload long-7b --dense --sparse --preset resa --repeats 1 \\
+    --output-json benchmarks/results/long-steps.json
+python benchmarks/plot_steps.py [REPORT [PICTURE]]
+"""
+
+import sys
 from pathlib import Path
 
+import msgspec
 from matplotlib.figure import Figure
+from records import RESULTS
 
-DOCS = Path(__file__).parent.parent / "docs"
+from sparsegen.runtime.bench.report import Report
+
+PICTURE = Path(__file__).parent.parent / "docs" / "step-times.png"
 TITLES = {"long-1.5b": "1.5B, 128 rows of 16,000 tokens", "long-7b": "7B, 14 rows of 65,000 tokens"}
-COLOURS = {"--dense": "tab:gray", "--sparse": "tab:blue", "--preset resa": "lightsteelblue"}
+LABELS = {"dense": "--dense", "sparse": "--sparse", "resa": "--preset resa"}
+COLOURS = ["tab:gray", "tab:blue", "lightsteelblue"]
 
 
-def read_step_ms() -> dict[str, dict[str, float]]:
-    """By workload and mode."""
-    section = (DOCS / "performance.md").read_text().split("### Long decoding")[1]
-    table = next(block for block in section.split("\n\n") if block.startswith("|"))
-    header, _, *rows = (
-        [cell.strip(" `") for cell in line.strip("|").split("|")] for line in table.splitlines()
-    )
-    return {name: dict(zip(header[1:], map(float, cells), strict=True)) for name, *cells in rows}
-
-
-def main() -> None:
+def main(source: Path = RESULTS / "long-steps.json", picture: Path = PICTURE) -> None:
+    report = msgspec.json.decode(source.read_bytes(), type=Report)
+    step_ms = {(row.workload, row.mode): row.decode_ms_per_step for row in report.results}
+    if missing := [f"{w} in {m}" for w in TITLES for m in LABELS if not step_ms.get((w, m))]:
+        sys.exit(f"{source} has no step time for {', '.join(missing)}")
     figure = Figure(figsize=(9, 2.2), layout="constrained")
     panels = figure.subplots(1, len(TITLES), sharex=True, sharey=True)
-    for axes, (workload, step_ms) in zip(panels, read_step_ms().items(), strict=True):
-        times = [step_ms[mode] for mode in COLOURS]
-        bars = axes.barh(list(COLOURS), times, color=list(COLOURS.values()))
+    for axes, (workload, title) in zip(panels, TITLES.items(), strict=True):
+        times = [step_ms[workload, mode] for mode in LABELS]
+        bars = axes.barh(list(LABELS.values()), times, color=COLOURS)
         axes.bar_label(bars, [f"{ms:.1f} ({times[0] / ms:.1f}x)" for ms in times], padding=4)
-        axes.set_title(TITLES[workload], fontsize=10)
-        axes.set_xlabel("ms a decode step on an H100")
+        axes.set_title(title, fontsize=10)
+        axes.set_xlabel(f"ms a decode step on {report.device}")
         axes.margins(x=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
-    figure.savefig(DOCS / "step-times.png", dpi=120)
+    figure.savefig(picture, dpi=120)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(Path, sys.argv[1:]))
