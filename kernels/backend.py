@@ -22,6 +22,8 @@ class Kernels:
         self.attend_in_part = ops.attend_in_part
         self.decode = ops.decode
         self.sparse_decode = ops.sparse_decode
+        self.prefix_tiling = ops.prefix_tiling
+        self.add_prefixes = ops.add_prefixes
         self.summarize_blocks = ops.summarize_blocks
         self.score_blocks = ops.score_blocks
         self.encode_keys = ops.encode_keys
@@ -47,3 +49,4 @@ class Kernels:
         self.process_logits = ops.process_logits
         self.sample = ops.sample
         self.verify = ops.verify
+        self.report_logprobs = ops.report_logprobs

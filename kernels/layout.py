@@ -1,7 +1,7 @@
 """The arguments that both back ends share."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 # Sampling folds a row of logits into this many columns. Seeded output depends on the number.
 SAMPLING_COLUMNS = 8192
 NO_TOKEN = -1
+# For a token that the model rules out. JSON has no infinity; OpenAI's API uses this too.
+LEAST_LOGPROB = -9999.0
 NORM_EPS = 1e-8  # a key of zeros has no direction
 # Races are numbered from 0. Checking a draft must not reuse the luck that drew it.
 CHECKING_RACE = 1 << 30
@@ -67,6 +69,29 @@ class Queries:
     def without_prefix(cls, starts: Tensor, lengths: Tensor, longest: int) -> Self:
         request_slots = torch.arange(len(starts), dtype=torch.int32, device=starts.device)
         return cls(starts, lengths, request_slots, lengths, longest)
+
+
+class Tiling(NamedTuple):
+    pairs: int  # (token, query head) pairs of one KV head that read a shared prefix together
+    programs: int  # that work on one KV head at once
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixWork:
+    """Runs of whole pages that several tokens attend to, cut into items. All are int32.
+
+    A member is one token's share in one run, and a part is its attention to one split of that run.
+    """
+
+    count: Tensor  # [1], of the items in use
+    # [N, 6]: the first pair and one past the last, counted along the members; a request slot that
+    # holds the run; its first token and one past its last; and the split's number in the run
+    items: Tensor
+    member_rows: Tensor  # [M], each member's query row
+    member_parts: Tensor  # [M], and its part for split 0
+    first_parts: Tensor  # [T]; a row's parts lie together
+    part_counts: Tensor  # [T]
+    parts: int  # no part's number reaches this
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,7 +29,10 @@ ORDER = [
 ]
 ENGINE_PARTS = ("runtime.scheduler", "runtime.worker", "runtime.modes", "runtime.parallel")
 BACK_ENDS = {
-    *(f"runtime.worker.attention.{name}" for name in ("dense", "unpacked", "latent", "indexed")),
+    *(
+        f"runtime.worker.attention.{name}"
+        for name in ("dense", "unpacked", "latent", "indexed", "shared_prefix")
+    ),
     "runtime.modes.sparse.backend",
     "runtime.modes.evict.backend",
 }

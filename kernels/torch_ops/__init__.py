@@ -17,12 +17,14 @@ from .layers import (
     rotate_and_cache_row,
 )
 from .logits import process_logits
-from .sampling import sample, verify
+from .prefix import add_prefixes, prefix_tiling
+from .sampling import report_logprobs, sample, verify
 
 __all__ = [
     "activate",
     "activated_linear",
     "add_norm",
+    "add_prefixes",
     "attend_in_part",
     "blend_scores",
     "decode",
@@ -33,9 +35,11 @@ __all__ = [
     "mix_experts",
     "move_entries",
     "prefill",
+    "prefix_tiling",
     "prepare_linear",
     "process_logits",
     "remember_queries",
+    "report_logprobs",
     "rotate_and_cache",
     "rotate_and_cache_row",
     "route",

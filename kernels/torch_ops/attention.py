@@ -82,7 +82,7 @@ def attend_in_part(
     outputs, log_sums = [], []
     for first in range(0, count, PART_QUERIES):
         logits = torch.einsum("thgd,hld->thgl", grouped[first : first + PART_QUERIES], k)
-        logits = _capped(logits, cap)
+        logits = capped(logits, cap)
         if causal:
             own = tokens[kv_len - count + first :][: len(logits), None, None, None]
             logits.masked_fill_(tokens > own, -torch.inf)
@@ -99,8 +99,18 @@ def short_pass(
     scale: float,
     window: int | None = None,
     cap: float | None = None,
+    out_log_sums: Tensor | None = None,
 ) -> None:
-    extend(q, kv, queries, out, scale, window, cap)
+    if out_log_sums is None:
+        extend(q, kv, queries, out, scale, window, cap)
+        return
+    # PyTorch's fused attention keeps its log-sum-exps to itself, so each token is decoded.
+    owners = torch.repeat_interleave(queries.counts)
+    behind = queries.counts.cumsum(0)[owners] - 1 - torch.arange(len(owners), device=q.device)
+    rows = (queries.first_rows + queries.counts - 1)[owners] - behind
+    slots, lengths = queries.request_slots[owners], queries.kv_lens[owners] - behind
+    tokens = Queries(rows, torch.ones_like(rows), slots, lengths, longest=1)
+    decode(q, kv, tokens, out, scale, window, cap, out_log_sums)
 
 
 def decode(
@@ -111,11 +121,12 @@ def decode(
     scale: float,
     window: int | None = None,
     cap: float | None = None,
+    out_log_sums: Tensor | None = None,
 ) -> None:
     ends = queries.kv_lens
     lengths = ends.clamp(max=window) if window else ends
     pages = kv.table[queries.request_slots, None]
-    _decode(q, kv, queries, out, scale, cap, pages, kv.page_size, ends, lengths)
+    _decode(q, kv, queries, out, scale, cap, pages, kv.page_size, ends, lengths, out_log_sums)
 
 
 def sparse_decode(
@@ -143,6 +154,7 @@ def _decode(
     unit_size: int,
     ends: Tensor,
     lengths: Tensor,
+    out_log_sums: Tensor | None = None,
 ) -> None:
     """Attend to the `lengths` [B] tokens before `ends` [B] along units [B, 1 or Hkv, W]."""
     keys, values = kv.k.flatten(0, 2), kv.v.flatten(0, 2)
@@ -158,15 +170,17 @@ def _decode(
         rows = rows.repeat_interleave(group, 1)  # [B, Hq, L]
         own = queries.first_rows[members]
         logits = _row_products((q[own] * scale).flatten(0, 1), keys, rows.flatten(0, 1))
-        logits = _capped(logits.view_as(rows), cap)
+        logits = capped(logits.view_as(rows), cap)
         weights = logits.masked_fill_(tokens >= end, -torch.inf).softmax(-1)
         sums = F.embedding_bag(
             rows.flatten(0, 1), values, mode="sum", per_sample_weights=weights.flatten(0, 1)
         )
         out[own] = sums.unflatten(0, (len(own), -1))
+        if out_log_sums is not None:
+            out_log_sums[own] = logits.float().logsumexp(-1) * math.log2(math.e)
 
 
-def _capped(logits: Tensor, cap: float | None) -> Tensor:
+def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
@@ -176,7 +190,7 @@ def _capped_attention(
     """[1, Hq, T, Dv], from q [1, Hq, T, D], k and v [1, Hkv, L, D], and visible [T, L]."""
     grouped, parts = q.unflatten(1, (k.shape[1], -1)), []
     for some, seen in zip(grouped.split(PART_QUERIES, 3), visible.split(PART_QUERIES), strict=True):
-        logits = _capped((some @ k[:, :, None].mT).float().mul_(scale), cap)
+        logits = capped((some @ k[:, :, None].mT).float().mul_(scale), cap)
         weights = logits.masked_fill_(~seen, -torch.inf).softmax(-1).masked_fill_(~seen, 0)
         parts.append(weights.to(v.dtype) @ v[:, :, None])
     return torch.cat(parts, 3).flatten(1, 2)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..layout import CHECKING_RACE, NO_TOKEN, SAMPLING_COLUMNS, Drafts, Draws
+from ..layout import CHECKING_RACE, LEAST_LOGPROB, NO_TOKEN, SAMPLING_COLUMNS, Drafts, Draws
 
 Floats = NDArray[np.float32]
 Words = NDArray[np.integer]  # uint32, whose products wrap
@@ -117,3 +117,12 @@ def _scramble(x: Words) -> Words:
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
+
+
+def report_logprobs(logits: Tensor, tokens: Tensor, top: int, out: Tensor) -> None:
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    known = tokens.clamp(0, logits.shape[1] - 1)
+    chosen = logprobs.gather(1, known.long()[:, None])[:, 0]
+    out[:, 0] = torch.where(known == tokens, chosen, LEAST_LOGPROB)
+    out[:, 1 : 1 + 2 * top : 2], out[:, 2 : 2 + 2 * top : 2] = logprobs.topk(top)
+    out.clamp_(min=LEAST_LOGPROB)

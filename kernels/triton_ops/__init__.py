@@ -2,6 +2,7 @@
 
 from .attention.decode import decode, sparse_decode
 from .attention.extend import attend_in_part, extend, prefill, short_pass
+from .attention.prefix import add_prefixes, prefix_tiling
 from .eviction.moving import move_entries, remember_queries
 from .eviction.scoring import blend_scores, total_keys, weigh_keys
 from .layers.experts import mix_experts
@@ -13,6 +14,7 @@ from .layers.rope import rotate_and_cache
 from .layers.routing import route
 from .sampling.drawing import sample
 from .sampling.logits import process_logits
+from .sampling.logprobs import report_logprobs
 from .sampling.verification import verify
 from .selection.blocks import score_blocks, summarize_blocks, top_blocks
 from .selection.codes import encode_keys, score_codes
@@ -22,6 +24,7 @@ __all__ = [
     "activate",
     "activated_linear",
     "add_norm",
+    "add_prefixes",
     "attend_in_part",
     "blend_scores",
     "decode",
@@ -32,9 +35,11 @@ __all__ = [
     "mix_experts",
     "move_entries",
     "prefill",
+    "prefix_tiling",
     "prepare_linear",
     "process_logits",
     "remember_queries",
+    "report_logprobs",
     "rotate_and_cache",
     "rotate_and_cache_row",
     "route",

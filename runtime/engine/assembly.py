@@ -83,8 +83,8 @@ class Blueprint:
         # A window group's table is indexed by position, however few pages it holds.
         width = row_pages if manager.has_windows else min(pages, row_pages)
         cache = KVCache(decoder, layout, pages, limits.max_seqs, width)
-        additions = mode.additions(decoder)
-        stacks = [build_stack(decoder, group, additions) for group in cache.groups]
+        choices = mode.additions(decoder), limits, self.capacity.prefix_caching
+        stacks = [build_stack(decoder, group, *choices) for group in cache.groups]
 
         # The twins read lengths on the host, which a graph cannot hold.
         can_graph = decoder.device.type == "cuda" and decoder.kernels.backend == "triton"

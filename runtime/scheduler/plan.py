@@ -70,7 +70,7 @@ class Plan:
     tokens: list[int] = field(default_factory=list)  # of all spans, in order
     # Prompt logprobs: a place in `tokens`, and the token that follows it in the prompt.
     scored: list[tuple[int, int]] = field(default_factory=list)
-    scores_top: bool = False
+    scores_top: int = 0  # the most top logprobs that one of them wants
     is_replayable: bool = True  # its device work depends on its shape alone
     # To be done before the spans:
     admitted: list[Admission] = field(default_factory=list)

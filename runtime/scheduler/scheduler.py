@@ -255,7 +255,7 @@ class Scheduler:
         plan, first = step.plan, sequence.scored
         targets = sequence.tokens[first + 1 : min(span.start + span.length + 1, sequence.prompt)]
         plan.scored += enumerate(targets, len(plan.tokens) + first - span.start)
-        plan.scores_top |= bool(sequence.prompt_logprobs)
+        plan.scores_top = max(plan.scores_top, sequence.prompt_logprobs or 0)
         step.scorers += [sequence] * len(targets)
         sequence.scored += len(targets)
 

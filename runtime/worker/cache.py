@@ -63,7 +63,8 @@ class KVCache:
             )
             for kind, depth in layout.depths.items()
         }
-        shape = len(layout.groups), max_seqs + 1, width
+        # With a scratch row first, and a spare one last, so that a row can be read from any page.
+        shape = len(layout.groups), max_seqs + 2, width
         self.tables = torch.zeros(shape, dtype=torch.int32, device=decoder.device)
         self.groups = [
             GroupCache(number, group, self.memory, self.tables[number])

@@ -23,7 +23,7 @@ from .shape import (
 SHORT_PASS_TOKENS = 128
 SHORT_PASS_PREFIX = 1024
 # What a request asks of a step beyond a plain draw, as bits.
-PROCESSED, GUIDED, LOGPROBS, TOP_LOGPROBS = 1, 2, 4, 8
+PROCESSED, GUIDED, LOGPROBS = 1, 2, 4
 SAMPLING = struct.Struct("=ifffiQ")  # the columns of LogitColumns from `rule_slots` on
 
 
@@ -37,13 +37,15 @@ class RequestTable:
         slots = self.pages.shape[1]
         self.sampling = np.zeros((slots, SAMPLING.size // 4), np.int32)
         self.wishes = np.zeros(slots, np.int32)
+        self.top_logprobs = np.zeros(slots, np.int32)
         self.sample_rows = np.zeros(slots, np.int32)  # in the last step that sampled for it
 
     def update(self, plan: Plan) -> None:
         for slot, draw, rules, logprobs, *_ in plan.admitted:
             words = SAMPLING.pack(slot if rules else SCRATCH_SLOT, *draw)
             self.sampling[slot] = np.frombuffer(words, np.int32)
-            self.wishes[slot] = LOGPROBS * (logprobs is not None) | TOP_LOGPROBS * bool(logprobs)
+            self.wishes[slot] = LOGPROBS * (logprobs is not None)
+            self.top_logprobs[slot] = logprobs or 0
             if rules:
                 self.wishes[slot] |= PROCESSED | GUIDED * rules.is_guided
         for group, slot, pages in plan.page_tables:
@@ -85,7 +87,7 @@ class Packer:
             checks_drafts=bool(self._checks.any()),
             processes_logits=bool(wishes & PROCESSED),
             logprobs=bool(wishes & LOGPROBS),
-            top_logprobs=bool(wishes & TOP_LOGPROBS),
+            top_logprobs=int((requests.top_logprobs[slots] * columns["samples"]).max()),
             **{kind: len(members) for kind, members in self._members.items()},
         )
 

@@ -19,7 +19,7 @@ from .attention.backend import AttentionBackend, HostStep
 from .cache import KVCache
 from .packing import Packer, RequestTable
 from .sampler import Sampler
-from .shape import Columns, Ints, LogitColumns, Shape, packed_size
+from .shape import Columns, Ints, LogitColumns, Shape, largest_shape, packed_size
 from .streams import Immediate, Queued, download, upload
 
 # A larger step keeps the device busy for longer than the host takes to launch it.
@@ -44,6 +44,7 @@ class PendingStep:
     tokens: Tensor
     reports: Tensor = NO_REPORTS
     prompt_reports: Tensor = NO_REPORTS
+    variants: list[str] = field(default_factory=list)
     wait: Callable[[], float] | None = None
     upkeep: list[Callable[[], float]] = field(default_factory=list)  # each tells its seconds
 
@@ -106,7 +107,7 @@ class Runner:
         with self.stream.active():
             self._update_tables(plan)
             for stack in self._stacks:
-                stack.prepare(HostStep(packer, shape, is_padded, timed))
+                stack.prepare(HostStep(packer, shape, is_padded, timed, pending.variants))
             size = packed_size(shape, len(self._stacks))
             self._inputs[:size].copy_(inputs[:size], non_blocking=True)
             if plan.scored:
@@ -151,13 +152,13 @@ class Runner:
         return [self._decoder.logits(some.to(self._decoder.device)) for some in states]
 
     def _run(self, pending: PendingStep, *stages: Callable[[Shape], object]) -> None:
-        """A stage's device work depends on the shape alone, so it can be replayed."""
+        """A stage's device work follows from the shape and the variants, so it can be replayed."""
 
         def work() -> None:
             for stage in stages:
                 stage(pending.shape)
 
-        key = (pending.shape, *(stage.__name__ for stage in stages))
+        key = (pending.shape, *pending.variants, *(stage.__name__ for stage in stages))
         self.stream.run(key if pending.is_replayable else None, work)
 
     def _send_back(self, pending: PendingStep) -> None:
@@ -211,9 +212,3 @@ class Runner:
     def _fed(self, sources: Tensor) -> Tensor:
         # A row that got no token is fed once more before the host hears of it.
         return self._inputs.index_select(0, sources).clamp_(min=0)
-
-
-def largest_shape(limits: Limits, most_drafts: int = 0) -> Shape:
-    rows = limits.max_seqs
-    tokens, logits = max(limits.step_tokens, rows), rows * (most_drafts + 1)
-    return Shape(tokens, logits, rows, rows, rows, rows, longest_short=1).rounded()

@@ -13,12 +13,10 @@ from .shape import LogitColumns, Shape
 
 # Float32 copies of logits are made for this many rows at a time, which bounds their memory.
 WIDE_ROWS = 128
-# For a token that the model rules out. JSON has no infinity; OpenAI's API uses this too.
-LEAST_LOGPROB = -9999.0
 
 
 class Sampler:
-    """A report is [1 + 2 * MOST_TOP_LOGPROBS] float32: a logprob, the top ones, and their ids."""
+    """A report is [1 + 2 * MOST_TOP_LOGPROBS] float32: a logprob, then top ones with their ids."""
 
     def __init__(self, model: Model, max_seqs: int, most_drafts: int, most_rows: int) -> None:
         self._decoder, self._vocabulary = model.decoder, model.vocabulary
@@ -48,7 +46,7 @@ class Sampler:
         kernels, logits = self._decoder.kernels, self._decoder.logits(states)
         if shape.sparse and self._keeps_drafts:
             self._draft_logits[columns.kept_in] = logits
-        size = WIDE_ROWS if shape.processes_logits or shape.logprobs else len(logits)
+        size = WIDE_ROWS if shape.processes_logits else len(logits)
         for start in range(0, len(logits), size):
             rows = slice(start, min(start + size, len(logits)))
             own = LogitColumns(*(column[rows] for column in columns))
@@ -65,16 +63,16 @@ class Sampler:
             if shape.processes_logits:
                 self.processor.count(own.rule_slots, tokens)
             if shape.logprobs:
-                _report(raw, tokens, shape.top_logprobs, self.reports[rows])
+                kernels.report_logprobs(raw, tokens, shape.top_logprobs, self.reports[rows])
             out[rows] = tokens
 
-    def score(self, states: Tensor, targets: Tensor, with_top: bool) -> Tensor:
+    def score(self, states: Tensor, targets: Tensor, top: int) -> Tensor:
         """Reports on targets [N], each of which follows a row of states [N, hidden]."""
         reports = self.reports.new_zeros(len(states), self.reports.shape[1])
         chunks = (tensor.split(WIDE_ROWS) for tensor in (states, targets, reports))
         for own_states, own_targets, own_reports in zip(*chunks, strict=True):
             logits = self._decoder.logits(own_states)[:, : self._vocabulary]
-            _report(logits, own_targets, with_top, own_reports)
+            self._decoder.kernels.report_logprobs(logits, own_targets, top, own_reports)
         return reports
 
 
@@ -88,13 +86,3 @@ def _draws(columns: LogitColumns[Tensor]) -> Draws:
         seeds_high=columns.seeds_high,
         positions=columns.positions,
     )
-
-
-def _report(logits: Tensor, tokens: Tensor, with_top: bool, out: Tensor) -> None:
-    logprobs = logits.log_softmax(1, dtype=torch.float32)
-    known = tokens.clamp(0, logits.shape[1] - 1)  # a prompt may hold ids that are never drawn
-    chosen = logprobs.gather(1, known.long()[:, None])[:, 0]
-    out[:, 0] = torch.where(known == tokens, chosen, LEAST_LOGPROB)
-    if with_top:
-        out[:, 1:] = torch.hstack(logprobs.topk(MOST_TOP_LOGPROBS))
-    out.clamp_(min=LEAST_LOGPROB)

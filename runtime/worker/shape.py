@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..scheduler.scheduler import Limits
+
 Ints = NDArray[np.int32]
 Array = TypeVar("Array", Ints, Tensor)
 
@@ -31,7 +33,7 @@ class Shape(NamedTuple):
     checks_drafts: bool = False
     processes_logits: bool = False
     logprobs: bool = False
-    top_logprobs: bool = False
+    top_logprobs: int = 0  # the most that a row wants
 
     def rounded(self) -> "Shape":
         tokens = _round_up(self.tokens, 8 if self.tokens <= 16 else 16, per_octave=8)
@@ -110,6 +112,12 @@ class Columns(Generic[Array]):
         self.writes: WriteColumns[Array] = WriteColumns(*(writes[n : n + groups] for n in starts))
         self.logits: Array = logits  # the lines of LogitColumns
         self.spans: dict[str, Array] = dict(zip(SPAN_KINDS, spans, strict=True))  # of SpanColumns
+
+
+def largest_shape(limits: Limits, most_drafts: int = 0) -> Shape:
+    rows = limits.max_seqs
+    tokens, logits = max(limits.step_tokens, rows), rows * (most_drafts + 1)
+    return Shape(tokens, logits, rows, rows, rows, rows, longest_short=1).rounded()
 
 
 def packed_size(shape: Shape, groups: int) -> int:

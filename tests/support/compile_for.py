@@ -20,6 +20,7 @@ from sparsegen.kernels.layout import (
     Mask,
     Norm,
     PagedKV,
+    PrefixWork,
     ProcessorTables,
     Queries,
     Routing,
@@ -63,6 +64,11 @@ def attention_arguments(heads, kv_heads, dim, value_dim, dtype):
     return q, PagedKV(k, v, ints(4, 4)), Queries(*ints(4, 4), longest=8), out, 1.0
 
 
+def share(q, kv, queries, out, scale):
+    work = PrefixWork(ints(1), ints(4, 6), *ints(4, 32), parts=32)
+    ops.add_prefixes(q, kv, work, out, q[..., 0].float(), scale)
+
+
 def call_attention():
     for shape in [
         (28, 4, 128, 128, torch.bfloat16),
@@ -76,6 +82,8 @@ def call_attention():
     gemma = attention_arguments(16, 8, 256, 256, torch.bfloat16)
     ops.decode(*gemma, window=1024, cap=50.0)
     ops.extend(*gemma, cap=50.0)
+    share(*attention_arguments(28, 4, 128, 128, torch.bfloat16))
+    share(*attention_arguments(16, 1, 576, 512, torch.bfloat16))
     ops.extend(*attention_arguments(8, 8, 192, 128, torch.bfloat16))
     q, kv, queries, _, scale = attention_arguments(128, 1, 576, 512, torch.bfloat16)
     ops.attend_in_part(q, kv, queries, scale, causal=False)
@@ -111,6 +119,7 @@ def call_plain():
     ops.add_norm(x[:1], ops.linear_in_parts(x[:1], layer), Norm(x[0], x[0], 1e-6))
     logits, draws = torch.zeros(4, 151_936, dtype=half), Draws(*torch.zeros(3, 4), *ints(4, 4))
     ops.verify(logits, draws, Drafts(ints(4), ints(4), logits), ops.sample(logits, draws))
+    ops.report_logprobs(logits, ints(4), 5, torch.zeros(4, 41))
     ops.process_logits(
         logits, *ints(2, 4), ProcessorTables(ints(4), *torch.zeros(2, 4), *ints(2, 4))
     )
@@ -128,6 +137,7 @@ def call_fp8():
     ops.rotate_and_cache(q, kv, ints(32), torch.zeros(32, 128), None)
     ops.decode(q, kv, queries, out, scale)
     ops.short_pass(q, kv, queries, out, scale)
+    share(q, kv, queries, out, scale)
     evict(28, 4, 128, 128, torch.bfloat16, window=64, is_fp8=True)
     layer = fp8_layer(512, 1088)
     ops.linear_in_parts(torch.zeros(14, 1024).bfloat16(), fp8_layer(512, 1024))

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...layout import PagedKV, Queries
 from ..fp8 import decode
@@ -56,6 +57,12 @@ class Geometry:
             is_fp8=kv.k_scales is not None,
             cap=cap / scale if cap else 0.0,
         )
+
+
+def tile_descriptors(kv: PagedKV, keys: int) -> tuple[TensorDescriptor, TensorDescriptor]:
+    """For the tensor memory accelerator, of tiles of so many keys and of their values."""
+    k, v = (TensorDescriptor.from_tensor(x.flatten(0, 2), [keys, x.shape[3]]) for x in (kv.k, kv.v))
+    return k, v
 
 
 def scan_width(queries: Queries) -> int:

@@ -29,14 +29,16 @@ def decode(
     scale: float,
     window: int | None = None,
     cap: float | None = None,
+    out_log_sums: Tensor | None = None,
 ) -> None:
     """Attend from each sequence's last token to its cache, or to its last `window` tokens.
 
     q:   [T, Hq, D] contiguous; each sequence has one row
     out: [T, Hq, Dv] contiguous; only those rows are written
     cap: a scaled logit x becomes cap * tanh(x / cap)
+    out_log_sums: [T, Hq] float32, gets those rows' log-sum-exps in base 2
     """
-    _decode(q, kv, queries, out, scale, window, cap, None)
+    _decode(q, kv, queries, out, scale, window, cap, None, out_log_sums)
 
 
 def sparse_decode(
@@ -49,7 +51,7 @@ def sparse_decode(
     cap: float | None = None,
 ) -> None:
     """As `decode`, but each KV head reads only its selected blocks."""
-    _decode(q, kv, queries, out, scale, None, cap, selection)
+    _decode(q, kv, queries, out, scale, None, cap, selection, None)
 
 
 def _decode(
@@ -61,6 +63,7 @@ def _decode(
     window: int | None,
     cap: float | None,
     selection: Selection | None,
+    out_log_sums: Tensor | None,
 ) -> None:
     geo, card = Geometry.of(q, kv, scale, cap), card_of(q.device)
     tiles = decode_tiles(geo, q.element_size(), card, sparse=selection is not None)
@@ -72,11 +75,12 @@ def _decode(
     log_sums = q.new_empty(partials.shape[:2], dtype=torch.float32)
     arrivals = _arrivals(q.device, torch.cuda.current_stream(q.device) if q.is_cuda else None)
     units = selection.blocks if selection else kv.table
+    stride = units.shape[-1] if selection else units.stride(0)
     launch(
         _attend_runs, (slices, shares), card,
-        q, kv.k, kv.k_scales, kv.v, kv.v_scales, out, partials, log_sums, arrivals,
+        q, kv.k, kv.k_scales, kv.v, kv.v_scales, out, out_log_sums, partials, log_sums, arrivals,
         queries.first_rows, queries.request_slots, queries.kv_lens, len(queries),
-        units, units.shape[-1], selection.kept if selection else None, scale * LOG2_E.value,
+        units, stride, selection.kept if selection else None, scale * LOG2_E.value,
         UNIT=selection.block_size if selection else geo.page_size, WINDOW=window or 0,
         HEADS=power_of_two(heads), ROWS=tiles.rows, KEYS=tiles.keys,
         SCAN=scan_width(queries), geo=replace(geo, paired=tiles.paired),
@@ -116,6 +120,7 @@ def _attend_runs(
     v: tl.tensor,
     v_scales: tl.tensor,
     out: tl.tensor,
+    out_log_sums: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
     arrivals: tl.tensor,
@@ -175,6 +180,8 @@ def _attend_runs(
         if run_stop - cursor == tiles:
             live = lanes < tl.where(tiles > 0, heads, 0)  # a padding entry has no tiles
             store_rows(out + (row + lanes) * geo.value_dim, live, output, geo.value_dim)
+            if out_log_sums is not None:
+                tl.store(out_log_sums + row + lanes, log_sum, live)
         else:
             places = (share + sequence) * ALL_HEADS + first_head + lanes
             store_rows(partials + places * geo.value_dim, lanes < heads, output, geo.value_dim)
@@ -187,11 +194,13 @@ def _attend_runs(
                 tl.store(counter, 0)
                 members = tl.arange(0, HEADS)
                 firsts = (first_share + sequence) * ALL_HEADS + first_head + members
-                merged = merge_runs(
+                merged, merged_sum = merge_runs(
                     partials, log_sums, firsts, members < heads, runs, ALL_HEADS, geo
                 )
                 store_rows(
                     out + (row + members) * geo.value_dim, members < heads, merged, geo.value_dim
                 )
+                if out_log_sums is not None:
+                    tl.store(out_log_sums + row + members, merged_sum, members < heads)
         cursor, sequence_start = run_stop, run_stop
         sequence += 1

@@ -14,19 +14,23 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...layout import Mask, PagedKV, Queries
-from ..launch import LOG2_E, Card, await_inputs, card_of, ceil_div, dot, launch
-from .cache import Geometry, capped, find_owner, page_row, page_rows, scan_width, store_rows
+from ..launch import LOG2_E, Card, await_inputs, card_of, ceil_div, launch
+from .cache import (
+    Geometry,
+    find_owner,
+    page_rows,
+    scan_width,
+    store_rows,
+    tile_descriptors,
+)
 from .softmax import (
-    absorb,
-    absorb_at_peak,
+    absorb_whole,
     empty_softmax,
     finish,
     load_operands,
     merge_runs,
-    read_tile,
     take_in,
 )
 from .tiles import AttentionTiles, extend_tiles
@@ -97,8 +101,12 @@ def short_pass(
     scale: float,
     window: int | None = None,
     cap: float | None = None,
+    out_log_sums: Tensor | None = None,
 ) -> None:
-    """Causal `extend` for few queries over a long cache, which is split to fill the card."""
+    """Causal `extend` for few queries over a long cache, which is split to fill the card.
+
+    out_log_sums: as in `decode`
+    """
     geo, card = Geometry.of(q, kv), card_of(q.device)
     tiles = extend_tiles(geo, q.element_size(), card, short=queries.longest)
     splits = _split_count(_row_tiles(q, queries, geo, tiles) * geo.kv_heads, tiles, card)
@@ -106,7 +114,7 @@ def short_pass(
     _extend(q, kv, queries, tiles, partials, log_sums, scale, window, cap, causal=True, mask=None)
     launch(
         _merge_splits, (ceil_div(queries.longest * q.shape[1], MERGED_PAIRS), len(queries)), card,
-        partials, log_sums, out, queries.first_rows, queries.counts,
+        partials, log_sums, out, out_log_sums, queries.first_rows, queries.counts,
         queries.longest, splits, PAIRS=MERGED_PAIRS, geo=geo,
     )  # fmt: skip
 
@@ -133,10 +141,6 @@ def _split_count(programs: int, tiles: AttentionTiles, card: Card) -> int:
     return MAX_SPLITS
 
 
-def _descriptor(tensor: Tensor, keys: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(tensor.flatten(0, 2), [keys, tensor.shape[3]])
-
-
 def _extend(
     q: Tensor,
     kv: PagedKV,
@@ -153,9 +157,7 @@ def _extend(
     """With `log_sums`, it and `out` are laid out as `_runs` has them."""
     geo, is_whole = Geometry.of(q, kv, scale, cap), log_sums is None
     splits = 1 if log_sums is None else log_sums.shape[3]
-    k_tiles = v_tiles = None
-    if tiles.bulk_copy:
-        k_tiles, v_tiles = _descriptor(kv.k, tiles.keys), _descriptor(kv.v, tiles.keys)
+    k_tiles, v_tiles = tile_descriptors(kv, tiles.keys) if tiles.bulk_copy else (None, None)
     if geo.is_fp8 and q.dtype == torch.bfloat16:
         q = q.half()  # cast in the kernel, queries would be held in registers, not shared memory
     launch(
@@ -233,7 +235,7 @@ def _attend_tile(
     first += split * share
     stop = tl.minimum(first + share, tl.cdiv(end, KEYS))
     tensors = k, k_scales, v, v_scales
-    cache = tensors, pages, head, earliest + 1 - WINDOW, end
+    cache = tensors, pages, head, end
     last_seen = prefix + tokens if CAUSAL else tl.full([ROWS], -1, tl.int32) + end
     lines = None
     if mask is not None:
@@ -250,24 +252,9 @@ def _attend_tile(
     # Were the loop allowed to be empty, ptxas would wait for each matrix instruction in turn.
     if WINDOW == 0 and mask is None and first < clear:
         for step in range(first, clear):
-            every = tl.full([KEYS], True, tl.int1)
-            rows = page_rows(pages, head, step * KEYS, end, KEYS, geo)
-            if geo.paired:
-                softmax = take_in(
-                    softmax, queries, tensors, rows, every, every[None, :], scale, geo
-                )
-            else:
-                if k_tiles is not None:
-                    row = page_row(pages, head, step * KEYS, end, geo)
-                    logits = tl.zeros([ROWS, KEYS], tl.float32)
-                    logits = capped(dot(queries[0], tl.trans(k_tiles.load([row, 0])), logits), geo)
-                    values = v_tiles.load([row, 0])
-                else:
-                    logits, values = read_tile(queries, tensors, rows, every, geo)
-                if HOLD_PEAK:
-                    softmax = absorb_at_peak(softmax, logits, values, scale)
-                else:
-                    softmax = absorb(softmax, logits, values, scale)
+            softmax = absorb_whole(
+                softmax, queries, cache, k_tiles, v_tiles, step * KEYS, scale, HOLD_PEAK, KEYS, geo
+            )
     if HOLD_PEAK and tl.max(softmax[1], 0) > MOST_WEIGHT:
         softmax = empty_softmax(ROWS, geo)
         softmax = _absorb_masked(
@@ -297,7 +284,8 @@ def _absorb_masked(
     geo: tl.constexpr,
 ) -> tl.tuple:
     """Take in the tiles of keys from `first` to `stop`, each row up to its `last_seen` key."""
-    tensors, pages, head, begin, end = cache
+    tensors, pages, head, end = cache
+    begin = tl.min(last_seen, 0) + 1 - WINDOW
     for step in tl.range(first, stop, num_stages=1 if WINDOW == 0 and mask_lines is None else 2):
         keys = step * KEYS + tl.arange(0, KEYS)
         valid = keys < end
@@ -318,6 +306,7 @@ def _merge_splits(
     partials: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
+    out_log_sums: tl.tensor,
     first_rows: tl.tensor,
     counts: tl.tensor,
     longest: tl.tensor,
@@ -331,5 +320,7 @@ def _merge_splits(
     rows = tl.load(first_rows + sequence).to(tl.int64) * HEADS + pairs
     await_inputs()
     firsts = (sequence * longest * HEADS + pairs) * splits
-    merged = merge_runs(partials, log_sums, firsts, live, splits, 1, geo)
+    merged, log_sum = merge_runs(partials, log_sums, firsts, live, splits, 1, geo)
     store_rows(out + rows * geo.value_dim, live, merged, geo.value_dim)
+    if out_log_sums is not None:
+        tl.store(out_log_sums + rows, log_sum, live)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..launch import dot
-from .cache import FLOOR, capped, load_cached, load_queries
+from .cache import FLOOR, capped, load_cached, load_queries, page_row, page_rows
 from .paired import absorb_pairs, joined, split_queries
 
 
@@ -97,6 +97,41 @@ def absorb_at_peak(
 
 
 @triton.jit
+def absorb_whole(
+    softmax: tl.tuple,
+    queries: tl.tuple,
+    cache: tl.tuple,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
+    start: tl.tensor,
+    scale: tl.tensor,
+    HOLD_PEAK: tl.constexpr,
+    KEYS: tl.constexpr,
+    geo: tl.constexpr,
+) -> tl.tuple:
+    """Take in the tile of keys from `start`, all of which every row sees.
+
+    cache: the layer's tensors, a sequence's pages, the KV head, and the end of its keys
+    """
+    tensors, pages, head, end = cache
+    every, rows = tl.full([KEYS], True, tl.int1), page_rows(pages, head, start, end, KEYS, geo)
+    if geo.paired:
+        return take_in(softmax, queries, tensors, rows, every, every[None, :], scale, geo)
+    else:
+        if k_tiles is not None:
+            row = page_row(pages, head, start, end, geo)
+            logits = tl.zeros([queries[0].shape[0], KEYS], tl.float32)
+            logits = capped(dot(queries[0], tl.trans(k_tiles.load([row, 0])), logits), geo)
+            values = v_tiles.load([row, 0])
+        else:
+            logits, values = read_tile(queries, tensors, rows, every, geo)
+        if HOLD_PEAK:
+            return absorb_at_peak(softmax, logits, values, scale)
+        else:
+            return absorb(softmax, logits, values, scale)
+
+
+@triton.jit
 def finish(softmax: tl.tuple, geo: tl.constexpr) -> tl.tuple:
     """The normalised output [ROWS, Dv] and its log-sum-exp [ROWS]."""
     peak, total = softmax[0], softmax[1]
@@ -114,8 +149,8 @@ def merge_runs(
     count: tl.tensor,
     STRIDE: tl.constexpr,
     geo: tl.constexpr,
-) -> tl.tensor:
-    """Outputs [ROWS, Dv], each merged from `count` runs, STRIDE rows apart from its first."""
+) -> tl.tuple:
+    """As `finish`, for rows that are merged from `count` runs, STRIDE rows apart from its first."""
     ROWS: tl.constexpr = firsts.shape[0]
     WIDTH: tl.constexpr = geo.value_tile
     channels = tl.arange(0, WIDTH)[None, :]
@@ -139,4 +174,5 @@ def merge_runs(
             new_peak = tl.maximum(peak, log_sum)
             weight, decay = tl.exp2(log_sum - new_peak), tl.exp2(peak - new_peak)
             peak, total, acc = new_peak, total * decay + weight, acc * decay + output * weight
-    return acc * (1.0 / tl.where(total == 0, 1.0, total))
+    total = tl.where(total == 0, 1.0, total)
+    return acc * (1.0 / total), (peak + tl.log2(total)).reshape(ROWS)

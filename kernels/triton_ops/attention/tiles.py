@@ -1,6 +1,6 @@
 """Attention's tile sizes. Hopper's were measured on an H100; the others only have to fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..launch import Card, power_of_two
 from .cache import Geometry
@@ -85,3 +85,12 @@ def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: int) -> A
         return AttentionTiles(64, keys=64, warps=4, stages=3, resident=2, bulk_copy=True)
     # Few enough registers for two programs: one's softmax runs during the other's products.
     return AttentionTiles(128, 64, warps=8, stages=2, resident=2, bulk_copy=True, registers=128)
+
+
+def prefix_tiles(geo: Geometry, element_bytes: int, card: Card) -> AttentionTiles:
+    """A shared prefix is whole pages, so a tile of keys must divide a page."""
+    if _is_latent(geo, element_bytes, card):
+        tiles = WIDE_LATENT
+    else:
+        tiles = extend_tiles(geo, element_bytes, card, short=128 // geo.group)
+    return replace(tiles, keys=min(tiles.keys, geo.page_size))

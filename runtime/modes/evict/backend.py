@@ -13,7 +13,7 @@ from ....models.layers.attention import Attention
 from ...config.settings import Eviction
 from ...scheduler.scheduler import Limits
 from ...worker.attention.backend import AttentionBackend, HostStep, Spans, StackedBackend
-from ...worker.runner import largest_shape
+from ...worker.shape import largest_shape
 from ...worker.streams import upload
 from .chores import Compaction, Offload, OverHost
 from .evictor import Evictor

@@ -24,8 +24,9 @@ class HostStep(NamedTuple):
 
     packer: Packer
     shape: Shape  # as it will run
-    is_replayable: bool  # so what `forward` launches may depend on the shape alone
+    is_replayable: bool  # so what `forward` launches depends on the shape and the variants alone
     timed: Callable[[Callable[[], None]], None]  # runs device work that counts as the mode's upkeep
+    variants: list[str]  # a back end names here any other course that `forward` will take
 
 
 class Spans(NamedTuple):

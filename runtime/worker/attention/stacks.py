@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ....models.decoder import Decoder
 from ....models.spec import LatentAttentionSpec
+from ...scheduler.scheduler import Limits
 from ..cache import GroupCache
 from ..cache_layout import CacheLayout
 from .backend import AttentionBackend
@@ -12,6 +13,7 @@ from .bundles import bundle_bytes
 from .dense import DenseBackend
 from .indexed import IndexedBackend, scoring_bytes
 from .latent import LatentBackend, expanded_channels
+from .shared_prefix import SharedPrefixBackend
 from .unpacked import UnpackedBackend
 
 Stacker = Callable[[AttentionBackend], AttentionBackend]
@@ -28,7 +30,9 @@ class Additions(NamedTuple):
     top: Stacker = _nothing  # sees them as the layer made them
 
 
-def build_stack(decoder: Decoder, cache: GroupCache, additions: Additions) -> AttentionBackend:
+def build_stack(
+    decoder: Decoder, cache: GroupCache, additions: Additions, limits: Limits, shares_prefixes: bool
+) -> AttentionBackend:
     mixer = decoder.config.mixers[cache.layers[0]]
     is_latent = isinstance(mixer, LatentAttentionSpec)
     if cache.window:
@@ -39,6 +43,8 @@ def build_stack(decoder: Decoder, cache: GroupCache, additions: Additions) -> At
         stack = DenseBackend(decoder.kernels, cache)
     if "k_scales" in cache.tensors and not is_latent:
         stack = UnpackedBackend(stack)
+    if shares_prefixes and not (cache.window or mixer.top_tokens):
+        stack = SharedPrefixBackend(stack, decoder.empty(0, mixer.heads, 0), limits)
     stack = additions.reader(stack)
     if is_latent:
         stack = LatentBackend(stack, expands=not mixer.top_tokens)
