@@ -46,17 +46,18 @@ def bench(
     ] = None,
     **shared: Any,
 ) -> None:
-    """Measure speed, in --dense and --sparse unless modes or presets are named."""
+    """Measure speed, in --dense, --sparse and auto unless modes or presets are named."""
     from ..runtime.bench.measure import Extras
     from ..runtime.bench.selection import Choice
     from ..runtime.bench.suite import run_suite
+    from ..runtime.config.options import DEFAULT_ARMS
     from .bench_report import show
     from .console import reported_failures, say
 
     with reported_failures():
         choice = Choice(
             names=workload or [],
-            presets=flags.chosen_presets(shared) or ["dense", None],
+            presets=flags.chosen_presets(shared) or ["dense", *DEFAULT_ARMS],
             settings=flags.engine_settings(shared),
             model=model,
             shape=shape,

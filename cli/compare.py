@@ -39,7 +39,7 @@ def compare(
     model: flags.Model = flags.DEFAULT_MODEL,
     **shared: Any,
 ) -> None:
-    """Set modes against dense decoding, in speed and quality. The default is --sparse."""
+    """Set modes against dense decoding, in speed and quality. The default is sparse and auto."""
     from ..runtime.compare.arms import build_arms
     from ..runtime.compare.session import Session
     from ..runtime.config.settings import fp8_flags

@@ -41,7 +41,7 @@ def run(
     model: flags.Model = flags.DEFAULT_MODEL,
     **shared: Any,
 ) -> None:
-    """Generate a result for every row of a JSONL file. The default mode is --sparse.
+    """Generate a result for every row of a JSONL file. The default mode is auto.
 
     After any interruption, the same command goes on where it stopped.
     """

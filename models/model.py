@@ -68,6 +68,7 @@ class Outline:
 @dataclass(frozen=True)
 class Model(Outline):
     decoder: Decoder
+    whole: Outline  # with the heads of all ranks
 
     @classmethod
     def load(
@@ -85,7 +86,7 @@ class Model(Outline):
             tensors = RandomTensors(device)
         weights = running_format(outline.stored_format, quantization)
         decoder = Decoder(Loader(config, names, tensors, weights, kernels, outline.dtype, ranks))
-        return cls(**vars(replace(outline, config=decoder.config)), decoder=decoder)
+        return cls(**vars(replace(outline, config=decoder.config)), decoder=decoder, whole=outline)
 
 
 def _choose_dtype(asked: str, config: dict[str, Any], device: torch.device) -> torch.dtype:

@@ -1,5 +1,5 @@
 format: 1
-description: The default. Dense at short context, then about a fifth of the cache a step.
+description: Dense at short context, then about a fifth of the cache a step.
 mode: sparse
 sparsity:
   selector: lowbit

@@ -90,7 +90,7 @@ def measure_modes(
     modes = choice.modes(workload)
     context = max(map(sum, workload.lengths())) + PROBE_STEPS + 2
     outline = read_subject(workload, modes[0].placement, context)
-    modes = settle_modes(modes, outline.config)
+    modes = settle_modes(modes, outline)
     model = load_weights(outline, modes[0].placement)
     warm_ups = [requests] if requests else workload.warm_ups(model.vocabulary)
     requests = requests or workload.requests(model.vocabulary)

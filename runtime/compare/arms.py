@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ..config.options import Options, Preset, check_eviction_flags, read_preset
+from ..config.options import DEFAULT_ARMS, Options, Preset, check_eviction_flags, read_preset
 from ..config.settings import Eviction, Placement, Sparsity, fp8_flags
 from ..errors import SetupError, log
+from ..io.writing import writing_to
 from .report import Report
 
 MOST_ARMS = 64
@@ -24,8 +25,9 @@ def build_arms(presets: list[str], settings: dict[str, Any], sweeps: list[str]) 
     The first is never quantised. If the others are, dense is one of them too.
     """
     swept = _parse_sweeps(sweeps, settings)
-    is_default = not presets and not swept
-    if not presets or (swept and presets == ["dense"]):
+    if not presets and not swept:
+        presets = list(DEFAULT_ARMS)
+    elif not presets or (swept and presets == ["dense"]):
         presets = ["evict" if swept.keys() & Eviction.__struct_fields__ else "sparse"]
     presets = [preset for preset in presets if preset != "dense"]
     modes = {preset: Options.resolve(preset, settings) for preset in presets}
@@ -50,7 +52,7 @@ def build_arms(presets: list[str], settings: dict[str, Any], sweeps: list[str]) 
             log.warning("all arms sample alike, so %s's %s will not apply", preset, names)
         for values in product(*own[preset].values()):
             changes = dict(zip(own[preset], values, strict=True))
-            options = Options.resolve(None if is_default else preset, settings | changes)
+            options = Options.resolve(preset, settings | changes)
             labels = (f"{name.replace('_', '-')}={value}" for name, value in changes.items())
             name = " ".join([options.name, *labels])
             if name in arms:
@@ -95,7 +97,8 @@ def save_preset(path: Path, options: Options, report: Report) -> None:
         sparsity=_among(options.tuning, Sparsity),
         eviction=_among(options.tuning, Eviction),
     )
-    path.write_bytes(msgspec.yaml.encode(preset))
+    with writing_to(path):
+        path.write_bytes(msgspec.yaml.encode(preset))
 
 
 def _among(settings: dict[str, Any], group: type[msgspec.Struct]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from ..errors import SetupError
 from ..io.reading import Reading
 from ..io.reports import check_destinations
 from ..io.source import read_all
-from ..io.writing import write_json
+from ..io.writing import write_json, writing_to
 from ..requests.rows import Request, Result
 from .arms import fastest_within, save_preset
 from .plot import save_plot
@@ -43,7 +43,7 @@ class Session:
         from .comparison import Comparison
 
         outline = read_outline(self.model, self.arms[0].placement)
-        dense, *others = arms = settle_modes(self.arms, outline.config)
+        dense, *others = arms = settle_modes(self.arms, outline)
         if outline.config.top_tokens and not others:
             on_stage("This model's own indexer is its only mode; FP8 flags would add an arm.")
         with tempfile.TemporaryFile() as spool:
@@ -67,7 +67,8 @@ class Session:
         if chosen and self.preset_file:
             save_preset(self.preset_file, chosen, report)
         if self.plot_file:
-            save_plot(report, self.plot_file)
+            with writing_to(self.plot_file):
+                save_plot(report, self.plot_file)
         return report, chosen
 
     def _read_rows(self) -> list[Request | Result] | None:

@@ -10,6 +10,7 @@ from ...presets import shipped
 from ..errors import SetupError, log
 from .settings import (
     SETTING_NAMES,
+    Breakeven,
     Capacity,
     Eviction,
     Mode,
@@ -19,6 +20,13 @@ from .settings import (
     explain,
 )
 from .yaml_files import read_yaml
+
+
+class Implied(str):
+    """A preset that the user did not name, so a model that cannot run it may do without."""
+
+
+DEFAULT_ARMS = (Implied("sparse"), Implied("auto"))  # that bench and compare set beside dense
 
 
 class Preset(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -41,6 +49,7 @@ class Options(Struct, frozen=True, kw_only=True):
     capacity: Capacity
     placement: Placement
     is_default: bool = False  # no mode was asked for, so the model may decide
+    breakeven: Breakeven | None = None  # of `auto`: the device's, or the one that a job recorded
 
     @property
     def tuning(self) -> dict[str, Any]:
@@ -51,7 +60,8 @@ class Options(Struct, frozen=True, kw_only=True):
     @classmethod
     def resolve(cls, preset: str | Path | None, flags: dict[str, Any]) -> Self:
         if preset is None:
-            return msgspec.structs.replace(cls.resolve("sparse", flags), is_default=True)
+            is_tuned = any(flags.get(name) is not None for name in Sparsity.__struct_fields__)
+            preset = Implied("sparse" if is_tuned else "auto")
         if unknown := set(flags) - SETTING_NAMES:
             raise SetupError(f"there is no setting named {unknown.pop()!r}")
         flags = {name: value for name, value in flags.items() if value is not None}
@@ -81,6 +91,7 @@ class Options(Struct, frozen=True, kw_only=True):
                 sampling=suggested | sampling,
                 capacity=Capacity().updated(flags),
                 placement=Placement().updated(flags),
+                is_default=isinstance(preset, Implied),
             )
         except msgspec.ValidationError as error:
             raise SetupError(f"bad setting {explain(error)}") from None

@@ -14,7 +14,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-1e9, le=1e9)]
 MOST_TOP_LOGPROBS = 20  # the likeliest tokens that are reported beside a logprob
 TopCount = Annotated[int, Meta(ge=0, le=MOST_TOP_LOGPROBS)]
-Mode = Literal["dense", "sparse", "lossless", "evict"]
+Mode = Literal["auto", "dense", "sparse", "lossless", "evict"]
 # In tokens. Each is cut to a quarter of a budget that is smaller than four of it.
 USUAL_INTERVAL, USUAL_WINDOW = 128, 32
 
@@ -83,6 +83,15 @@ class Sparsity(Settings, frozen=True):
     @property
     def block_layout(self) -> tuple[int, int, int]:
         return self.block_size, self.sink_blocks, self.local_blocks
+
+
+class Breakeven(Struct, frozen=True, kw_only=True):
+    """What `auto` decides from, in tokens of one row's cache that take as long to read."""
+
+    step_tokens: Count  # what a sparse step costs on top, whatever its rows
+    row_tokens: Count  # and what each of its rows does
+    sparse_share: Annotated[float, Meta(ge=0, le=1)]  # the cost of a token that it skips
+    shared_share: Annotated[float, Meta(ge=0, le=1)]  # and of one that very many rows share
 
 
 class Eviction(Settings, frozen=True):

@@ -30,7 +30,7 @@ class Engine:
 
     def __init__(self, model: Model, options: Options, load_s: float = 0.0) -> None:
         began = time.perf_counter()
-        options = settle_mode(options, model.config)
+        options = settle_mode(options, model.whole)
         self.model, self._options = model, options
         self.intake = Intake(model, options)
         self.max_len = self.intake.max_len
@@ -49,12 +49,12 @@ class Engine:
     def load(cls, model: str | Path, *, preset: str | Path | None = None, **settings: Any) -> Self:
         """Load a hub name or a folder. Settings are `gen run`'s flags, with underscores.
 
-        The default preset is `sparse`, or `dense` for a model with an indexer of its own.
+        The default preset is `auto`, or `dense` for a model with an indexer of its own.
         """
         began = time.perf_counter()
         options = Options.for_job(preset, settings)
         outline = read_outline(str(model), options.placement)
-        options = settle_mode(options, outline.config)
+        options = settle_mode(options, outline)
         check_options(outline, options)
         loaded = load_weights(outline, options.placement)
         return cls(loaded, options, time.perf_counter() - began)
@@ -64,7 +64,7 @@ class Engine:
         if self._is_busy:
             raise SetupError("the engine is still generating; finish or close that iterator first")
         self._is_busy = True
-        loop = self.start_loop(requests)
+        loop = self.start_loop(self.plan(requests))
         with device_failures():
             try:
                 yield from loop.run()
@@ -105,8 +105,12 @@ class Engine:
             peak_memory_bytes=peak_memory(self.model.decoder.device),
         )
 
-    def start_loop(self, requests: Iterable[Request | NoRow]) -> EngineLoop:
-        """Internal: `generate` without its guards, for benchmarks and replicas."""
+    def plan(self, requests: Iterable[Request]) -> Iterator[Request | Result]:
+        """Internal. Numbers the requests, and orders them by prefix unless a file's have been."""
+        return self.intake.plan(requests, reorders=self._options.capacity.prefix_caching)
+
+    def start_loop(self, requests: Iterable[Request | Result | NoRow]) -> EngineLoop:
+        """Internal: `generate` of planned requests without its guards."""
         scheduler = self.new_scheduler()
         return EngineLoop(requests, self.intake, self.row_room, scheduler, self.runner, self._stats)
 

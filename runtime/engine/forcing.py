@@ -7,6 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..errors import SetupError
+from ..requests.ordering import PlannedRequest
+from ..requests.rows import Request
 from ..scheduler.plan import Draw
 from ..scheduler.sequence import Sequence
 from .core import Engine
@@ -26,11 +28,15 @@ def forced_states(engine: Engine, scripts: list[Script]) -> Iterator[tuple[list[
     """
     scheduler, runner, room = engine.new_scheduler(), engine.runner, engine.row_room
     unfinished: dict[Sequence, tuple[Script, int]] = {}
-    firsts = accumulate((len(script.fed) for script in scripts), initial=0)
-    for script, first in zip(scripts, firsts, strict=False):
+    firsts = list(accumulate((len(script.fed) for script in scripts), initial=0))
+    requests = (Request(prompt_token_ids=each.prompt, max_tokens=len(each.fed)) for each in scripts)
+    for request in engine.plan(requests):  # so that each is read as it would be in a job
+        assert isinstance(request, PlannedRequest) and request.line
+        script, first = scripts[request.line - 1], firsts[request.line - 1]
         if not script.fed:
             continue
         sequence = Sequence(list(script.prompt), len(script.prompt) + len(script.fed), Draw())
+        sequence.outlook = request.outlook
         if sequence.limit - 1 > room.tokens and room.outgrowing_prompt is None:
             raise SetupError(
                 f"line {script.line} and its reference take {sequence.limit:,} tokens, but the "

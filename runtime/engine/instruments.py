@@ -14,7 +14,7 @@ class Lockstep:
     """Rows that take their steps together, as far as they are let."""
 
     def __init__(self, engine: Engine, requests: Iterable[Request], skips_prefill: bool) -> None:
-        self._loop = engine.start_loop(requests)
+        self._loop = engine.start_loop(engine.plan(requests))
         self._scheduler = self._loop.scheduler
         if skips_prefill:
             self._scheduler.skips_prefill = True

@@ -11,16 +11,18 @@ from ..requests.rows import Request, Result, failed
 from ..scheduler.cache_manager import RowRoom
 from ..scheduler.scheduler import LOOK_AHEAD, Scheduler, Step
 from ..scheduler.sequence import Sequence
+from ..worker.attention.shared_prefix import SHARED_PREFIX
 from ..worker.runner import PendingStep, Runner
 from .stats import Stats
 
 LOOK_AHEAD_TOKENS = 1 << 22
+LEAST_SHARED = 0.25  # of a row that the stats count as shared
 
 
 class EngineLoop:
     def __init__(
         self,
-        requests: Iterable[Request | NoRow],
+        requests: Iterable[Request | Result | NoRow],
         intake: Intake,
         room: RowRoom,
         scheduler: Scheduler,
@@ -53,6 +55,9 @@ class EngineLoop:
             step = scheduler.next_step()
             launched = (step, self._runner.launch(step.plan)) if step.plan.spans else None
             stats.steps += launched is not None
+            stats.shared_prefix_steps += (
+                launched is not None and SHARED_PREFIX in launched[1].variants
+            )
             results = self._collect(*in_flight) if in_flight else []
             if launched and launched[1].awaits_masks:
                 self._guide(*launched)
@@ -111,6 +116,7 @@ class EngineLoop:
                         continue
                 if result := generation.finish(continuation):
                     results.append(result)
+                    self._count_reading(generation)
                 self._end([continuation])
             except RowError as error:
                 results.append(failed(generation.request, error))
@@ -120,6 +126,15 @@ class EngineLoop:
             stats.decode_tokens += stats.output_tokens - tokens_before
         self._last_finish = sampled.finished_at
         return results
+
+    def _count_reading(self, generation: Generation) -> None:
+        sequences, stats = [each.sequence for each in generation.continuations], self._stats
+        if any(sequence.reads_sparsely for sequence in sequences):
+            stats.rows_read_sparse += 1
+        elif sequences[0].outlook.shared >= LEAST_SHARED and self.scheduler.cache.prefix_caching:
+            stats.rows_read_shared += 1
+        else:
+            stats.rows_read_dense += 1
 
     def _end(self, continuations: list[Continuation]) -> None:
         for continuation in continuations:

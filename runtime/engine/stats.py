@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..requests.rows import Result, is_truncated
+from ..requests.rows import Result, is_cut_off
 
 
 class Stats(Struct, kw_only=True):
@@ -29,6 +29,11 @@ class Stats(Struct, kw_only=True):
     decode_tokens: int = 0  # from those steps
     kv_read_fraction: float = 1.0
     dense_reads: int = 0  # what that is a fraction of, in tokens of cache summed over layers
+    # Of this run's rows: those that read some tokens sparsely, those that read all exactly and
+    # share much of their prompt with others, and the rest.
+    rows_read_sparse: int = 0
+    rows_read_shared: int = 0
+    rows_read_dense: int = 0
     sparse_tokens: int = 0  # decoded from a part of the cache
     blocks_skipped: int = 0  # by those tokens, counted for one layer and head
     rectifications: int = 0
@@ -45,6 +50,7 @@ class Stats(Struct, kw_only=True):
     preemptions: int = 0
     steps: int = 0
     graph_steps: int = 0  # replayed from a CUDA graph
+    shared_prefix_steps: int = 0  # in which rows read a prefix together
     peak_memory_bytes: int = 0
     replica_deaths: int = 0
     # Of a shard, for `gen merge`: zlib of a byte for each line of the input, 1 where it has a row.
@@ -56,7 +62,7 @@ class Stats(Struct, kw_only=True):
     def count(self, result: Result) -> None:
         self.rows += 1
         self.failed_rows += result.error is not None
-        self.truncated_rows += is_truncated(result)
+        self.truncated_rows += is_cut_off(result)
         self.prompt_tokens += result.prompt_tokens
 
 

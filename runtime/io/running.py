@@ -57,7 +57,7 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
     with _cluster(job) as cluster:
         device = cluster.device(placement.device) if cluster else None
         outline = read_outline(job.model, placement, device=device)
-        options = settle_mode(job.options, outline.config)
+        options = settle_mode(job.options, outline)
         max_len = check_options(outline, options).mode.max_len
         identity = identify(source, outline, _fingerprint(outline), options)
         if stats := destination.claim(identity):

@@ -29,7 +29,7 @@ class Survey:
 def survey(
     source: Source, outline: Outline, options: Options, on_bad_row: Callable[[Result], None]
 ) -> Survey:
-    blueprint = check_options(outline, settle_mode(options, outline.config))
+    blueprint = check_options(outline, settle_mode(options, outline))
     intake, max_seqs = Intake(outline, options), blueprint.limits.max_seqs
     found = Survey(max_seqs, blueprint.token_bytes, rows=len(source))
 

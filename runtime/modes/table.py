@@ -2,17 +2,19 @@
 
 from msgspec.structs import replace
 
-from ...models.config import DecoderConfig
 from ...models.model import Outline
 from ..config.options import Options
 from ..errors import SetupError, log
 from ..scheduler.scheduler import Limits
+from .auto.breakeven import breakeven_of
+from .auto.mode import AutoMode
 from .evict.mode import EvictMode
 from .lossless.mode import LosslessMode
 from .mode import Mode
 from .sparse.mode import SparseMode
 
 MODES: dict[str, type[Mode]] = {
+    "auto": AutoMode,
     "dense": Mode,
     "sparse": SparseMode,
     "lossless": LosslessMode,
@@ -29,11 +31,15 @@ def build_mode(options: Options, outline: Outline, limits: Limits, max_len: int)
     return dense
 
 
-def settle_mode(options: Options, config: DecoderConfig) -> Options:
-    """A model with an indexer runs only as it was trained, which is then the default."""
+def settle_mode(options: Options, outline: Outline) -> Options:
+    """With what follows from the whole model. One with an indexer runs only as it was trained."""
+    config = outline.config
     if not config.top_tokens or options.mode == "dense":
+        if options.mode == "auto" and not options.breakeven:
+            costs = breakeven_of(outline, options.placement.kv_cache_dtype)
+            return replace(options, breakeven=costs)
         return options
-    if options.is_default:
+    if options.is_default or options.mode == "auto":
         if options.sparsity != Options.resolve(None, {}).sparsity:
             log.warning("a model with an indexer of its own has no use for sparse settings")
         return replace(options, name="dense", mode="dense")
@@ -43,7 +49,7 @@ def settle_mode(options: Options, config: DecoderConfig) -> Options:
     )
 
 
-def settle_modes(modes: list[Options], config: DecoderConfig) -> list[Options]:
+def settle_modes(modes: list[Options], outline: Outline) -> list[Options]:
     """For modes that are set beside dense: a default that comes to the same is left out."""
-    settled = (settle_mode(options, config) for options in modes)
+    settled = (settle_mode(options, outline) for options in modes)
     return [options for options in settled if not (options.is_default and options.mode == "dense")]

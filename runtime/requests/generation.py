@@ -10,10 +10,11 @@ from ..config.settings import Sampling
 from ..errors import RowError
 from ..scheduler.cache_manager import RowRoom
 from ..scheduler.plan import Draw, LogitRules
-from ..scheduler.sequence import Sequence
+from ..scheduler.sequence import Outlook, Sequence
 from .continuation import Continuation
 from .failures import row_error
 from .logprobs import Logprobs
+from .ordering import PlannedRequest
 from .prompts import check_token_ids
 from .rows import Request, Result, failed, result_of
 from .stops import special_stop_tokens
@@ -60,6 +61,8 @@ class Generation:
 
         # Without a seed of its own, repeated prompts differ and a rerun does not.
         origin = (sampling.seed, request.line) if request.seed is None else request.seed
+        outlook = request.outlook if isinstance(request, PlannedRequest) else Outlook()
+        outlook = outlook._replace(shared=1 - (1 - outlook.shared) / sampling.n)
         self.continuations = [
             Continuation(
                 Sequence(
@@ -73,6 +76,7 @@ class Generation:
                     prompt_logprobs=None if index else top_count,
                     kin=str(request.line).encode() if sampling.n > 1 else b"",
                     counts_hits=not index,
+                    outlook=outlook,
                 ),
                 sampling,
                 stop_tokens,

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -18,6 +19,7 @@ from ..errors import RowError, SetupError
 from ..scheduler.cache_manager import RowRoom
 from .failures import row_error
 from .generation import Generation
+from .ordering import PlannedRequest, in_windows
 from .prompts import Prompts, check_token_ids
 from .rows import Request, Result, failed
 
@@ -64,8 +66,19 @@ class Intake:
 
         return Grammars(self._outline.tokenizer, self._outline.end_tokens)
 
+    def plan(self, requests: Iterable[Request], reorders: bool) -> Iterator[Request | Result]:
+        """Numbered, each with its outlook. A file's requests have theirs, and come in order."""
+        misfits: list[Result] = []
+        context = self._outline.config.context
+        for is_planned, run in groupby(_numbered(requests, misfits), _is_planned):
+            for request in run if is_planned else in_windows(run, self.sampling, context, reorders):
+                yield request
+                while misfits:
+                    yield misfits.pop()
+        yield from misfits
+
     def stream(
-        self, requests: Iterable[Request | NoRow], room: RowRoom
+        self, requests: Iterable[Request | Result | NoRow], room: RowRoom
     ) -> Iterator[Generation | Result | None]:
         """In order, with a Result for a request that cannot be served.
 
@@ -112,9 +125,9 @@ class Intake:
         return [rows[index] for index in range(len(requests))]
 
     def _checked(self, request: Request) -> tuple[Request, Sampling]:
-        fields = asdict(request)
+        fields, kind = asdict(request), PlannedRequest if _is_planned(request) else Request
         try:
-            return msgspec.convert(fields, Request, strict=False), self.sampling.updated(fields)
+            return msgspec.convert(fields, kind, strict=False), self.sampling.updated(fields)
         except msgspec.ValidationError as error:
             raise RowError("invalid_request", explain(error)) from None
 
@@ -128,22 +141,31 @@ class Intake:
         return [self.grammars.guide(sampling.response_format) for _ in range(sampling.n)]
 
 
+def _is_planned(request: Request) -> bool:
+    return isinstance(request, PlannedRequest)
+
+
+def _numbered(requests: Iterable[Request], misfits: list[Result]) -> Iterator[Request]:
+    for place, request in enumerate(requests, 1):
+        if isinstance(request, Request):
+            yield request if request.line else replace(request, line=place)
+        else:
+            error = RowError("invalid_request", f"expected a Request, got {type(request).__name__}")
+            misfits.append(failed(Request(line=place), error))
+
+
 def _chunks(
-    requests: Iterable[Request | NoRow], usual_n: int
+    requests: Iterable[Request | Result | NoRow], usual_n: int
 ) -> Iterator[list[Request | Result] | None]:
     chunk, size = [], 0
-    for place, request in enumerate(requests, 1):
+    for request in requests:
         if request is NO_ROW_YET:
             yield from [chunk, None] if chunk else [None]
             chunk, size = [], 0
             continue
-        if isinstance(request, Request):
-            chunk.append(request if request.line else replace(request, line=place))
-            # Each sample gets a copy of the prompt.
+        chunk.append(request)
+        if isinstance(request, Request):  # each sample gets a copy of the prompt
             size += _rough_size(request) * (request.n if isinstance(request.n, int) else usual_n)
-        else:
-            error = RowError("invalid_request", f"expected a Request, got {type(request).__name__}")
-            chunk.append(failed(Request(line=place), error))
         if len(chunk) == CHUNK_ROWS or size > CHUNK_SIZE:
             yield chunk
             chunk, size = [], 0

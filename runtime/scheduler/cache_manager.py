@@ -52,7 +52,7 @@ class CacheManager:
         self.full_groups = [group for group, window in enumerate(windows) if not window]
         # For each window group, the pages before its own that a page's first token reads.
         self._behind = {group: self.pages_for(w - 1) for group, w in enumerate(windows) if w}
-        self._prefix_caching, self._rewind = prefix_caching, rewind
+        self.prefix_caching, self._rewind = prefix_caching, rewind
 
     @property
     def has_windows(self) -> bool:
@@ -197,11 +197,11 @@ class CacheManager:
         return self.pool.find((group, self._digest(sequence, index))) or SCRATCH_PAGE
 
     def _shares(self, sequence: Sequence) -> bool:
-        return sequence.shares_pages and (self._prefix_caching or bool(sequence.kin))
+        return sequence.shares_pages and (self.prefix_caching or bool(sequence.kin))
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         """Names a page by its tokens and all before them."""
-        digests, root = sequence.digests, b"" if self._prefix_caching else sequence.kin
+        digests, root = sequence.digests, b"" if self.prefix_caching else sequence.kin
         while len(digests) <= index:
             start = len(digests) * self.page_size
             tokens = array("i", sequence.tokens[start : start + self.page_size])

@@ -18,6 +18,9 @@ class Policy:
     period = 0  # steps between shared ticks of periodic work; 0 if there is none
     most_drafts = 0
 
+    def adopt(self, sequence: Sequence) -> None:
+        """Called once, when the sequence arrives."""
+
     def adapt(self, running: Iterable[Sequence], tally: Tally) -> None:
         """Called before each step."""
 

@@ -10,7 +10,8 @@ from .policy import Policy
 from .sequence import Sequence
 from .tally import Tally
 
-# Within each run of this many arrivals, the longest answers start first.
+# Within each run of this many arrivals, the longest answers start first. Neighbours that share a
+# prefix stay together, in the place of the first of them.
 LOOK_AHEAD = 1024
 
 
@@ -46,6 +47,7 @@ class Scheduler:
         self._running: dict[Sequence, int] = {}  # to request_slots, oldest first
         self._free_slots = list(range(limits.max_seqs, SCRATCH_SLOT, -1))
         self._arrivals = 0
+        self._group, self._group_rank = None, (0, 0, 0)  # of the latest arrivals
         self._steps_since_tick = 0
         self.waiting_tokens = 0
 
@@ -63,8 +65,12 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """The cache must be able to hold it alone."""
-        answer = sequence.limit - sequence.prompt
-        sequence.rank = (self._arrivals // LOOK_AHEAD, -answer, self._arrivals)
+        self.policy.adopt(sequence)
+        rank = self._arrivals // LOOK_AHEAD, sequence.prompt - sequence.limit, self._arrivals
+        group = sequence.outlook.group
+        if group is None or group != self._group or rank[0] != self._group_rank[0]:
+            self._group, self._group_rank = group, rank
+        sequence.rank = self._group_rank + rank[1:]
         self._arrivals += 1
         self._wait(sequence)
 

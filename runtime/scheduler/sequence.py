@@ -1,6 +1,17 @@
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .plan import PENDING, Draw, LogitRules
+
+MOST_CROWD = 256
+
+
+class Outlook(NamedTuple):
+    """What the other rows of the input mean for a sequence. It never depends on what has run."""
+
+    shared: float = 0.0  # the part of reading its prompt that is saved by reading it with theirs
+    crowd: int = 1  # the sequences that are about as long or longer, up to MOST_CROWD
+    group: int | None = None  # equal for rows that have most of their prompts in common
 
 
 @dataclass(slots=True, eq=False)
@@ -15,6 +26,8 @@ class Sequence:
     prompt_logprobs: int | None = None
     kin: bytes = b""  # the samples of one row, which share pages even without a prefix cache
     counts_hits: bool = True  # false if its prompt has been counted already
+    outlook: Outlook = field(default_factory=Outlook)
+    first_sparse: int = 2**31  # the first position that it may read sparsely
     prompt: int = field(init=False)
     known: int = field(init=False)  # tokens, with drafts and one still on the device
     computed: int = 0  # tokens whose keys and values have been cached
@@ -22,6 +35,7 @@ class Sequence:
     summarized: int = 0  # blocks whose summaries are up to date
     drafted: int = 0  # the last known tokens, which no dense pass has confirmed
     drafts: list[int] = field(default_factory=list)  # those of them that have come back
+    reads_sparsely: bool = False  # it has done so
     awaits_verdicts: bool = False
     passes: int = 0  # spans that sampled
     slot: int | None = None  # its request slot, while it runs

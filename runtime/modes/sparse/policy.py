@@ -27,6 +27,9 @@ class SparsePolicy(Policy):
         all_kept = max(self._floor, -(-1 // (1 - ratio)) - 1) if ratio < 1 else 2**31
         self._first_sparse = max(sparsity.sparse_from - 1, all_kept * self.block_size)
 
+    def adopt(self, sequence: Sequence) -> None:
+        sequence.first_sparse = self._first_sparse
+
     def kept_blocks(self, blocks: int) -> int:
         share = -(-blocks * self._numerator // self._denominator)
         return max(share, min(blocks, self._floor))
@@ -38,6 +41,7 @@ class SparsePolicy(Policy):
                 # One more, since the block before may share its summary with those rewritten.
                 sequence.summarized = max(block - 1, 0)
         elif sequence.summarized < block:
+            sequence.reads_sparsely = True
             plan.chores.append(StaleBlocks(span.slot, range(sequence.summarized, block)))
             sequence.summarized = block
 
@@ -56,10 +60,10 @@ class Rectified(SparsePolicy):
 
     def frontier(self, sequence: Sequence) -> int:
         known, prompt = sequence.known, sequence.prompt
-        if known <= self._first_sparse or known == prompt:
+        if known <= sequence.first_sparse or known == prompt:
             return known
         rectified = known - 1 - (known - 1 - prompt) % self.period if self.period else prompt
-        return max(self._first_sparse, rectified)
+        return max(sequence.first_sparse, rectified)
 
     def next_span(self, sequence: Sequence, slot: int, budget: int) -> Span:
         frontier = self.frontier(sequence)

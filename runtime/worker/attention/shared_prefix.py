@@ -19,7 +19,7 @@ from ..streams import upload
 from .backend import AttentionBackend, HostStep, Spans, StackedBackend
 from .prefix_runs import MOST_LEVELS, find_runs, list_work
 
-VARIANT = "shared prefix"
+SHARED_PREFIX = "shared prefix"  # its variant of a step
 KINDS = ("dense", "short")
 # A span of more (token, query head) pairs to a KV head fills a tile without sharing it.
 MOST_PAIRS = 63
@@ -64,7 +64,7 @@ class SharedPrefixBackend(StackedBackend):
             self._spans_key = key
             self._work = self._upload_work(packer.requests.pages[self.cache.number], kinds, shape)
         if self._work:
-            step.variants.append(VARIANT)
+            step.variants.append(SHARED_PREFIX)
 
     def forward(self, layer: Attention, query: Query, spans: Spans) -> Tensor:
         if not self._work:

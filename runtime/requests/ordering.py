@@ -1,0 +1,175 @@
+"""Orders requests by the tree of their prompts' prefixes, and tells each what it shares.
+
+Nothing is tokenised: a prompt's text, or its ids, is hashed at lengths that grow by a fifth each
+time. Rows with an equal hash share that much. The hashes wait on disk and are taken one length at a
+time, so memory holds a few numbers for each row.
+"""
+
+import heapq
+import struct
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from tempfile import SpooledTemporaryFile
+from typing import IO, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import asdict
+from numpy.typing import NDArray
+
+from ..config.settings import Sampling
+from ..scheduler.sequence import MOST_CROWD, Outlook
+from .rows import Request
+
+TOKEN_BYTES = 4  # of an id, and about that of a token's text
+GROWTH = 2**0.25
+LENGTHS = [round(128 * GROWTH**level) * TOKEN_BYTES for level in range(72)]
+ENTRY = struct.Struct("<IIi")  # two checksums, which make one hash, and the row
+ENTRIES = np.dtype([("hash", "<u8"), ("row", "<i4")])
+SPOOLED_BYTES = 1 << 16
+# An iterator is ordered a window at a time. A window ends at whichever of these comes first.
+WINDOW_ROWS, WINDOW_BYTES = 1024, 1 << 26
+
+
+class PlannedRequest(Request, kw_only=True):
+    outlook: Outlook
+
+
+class Arrangement(NamedTuple):
+    """What the index has found. Rows are counted in the order in which they were added."""
+
+    order: NDArray[np.int32]  # rows that share a prefix are neighbours; the others keep their order
+    shared: NDArray[np.float32]
+    crowds: NDArray[np.int16]
+    groups: NDArray[np.int32]
+
+    def planned(self, row: int, request: Request, first_row: int = 0) -> PlannedRequest:
+        """first_row: keeps the groups of different indexes apart"""
+        group = first_row + int(self.groups[row])
+        outlook = Outlook(float(self.shared[row]), int(self.crowds[row]), group)
+        return PlannedRequest(**asdict(request) | {"outlook": outlook})
+
+
+class PrefixIndex:
+    """It sees unchecked requests, and what it finds depends on nothing else."""
+
+    def __init__(self, sampling: Sampling, context: int) -> None:
+        """sampling: the job's; context: the model's own limit"""
+        self._sampling, self._context = sampling, context
+        self._files = ExitStack()
+        self._levels: list[IO[bytes]] = []
+        self._sizes, self._reaches = array("f"), array("f")  # prompt bytes; tokens with the answer
+        self._longest: list[float] = []  # a heap of the furthest reaches, one for each sample
+        self.bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def add(self, request: Request | None) -> None:
+        """None stands for a row that will not run."""
+        prompt = memoryview(_prompt_bytes(request) if request else b"")
+        crc, adler, done, row = 0, 1, 0, len(self)
+        for level, length in enumerate(LENGTHS):
+            if length > len(prompt):
+                break
+            piece, done = prompt[done:length], length
+            crc, adler = zlib.crc32(piece, crc), zlib.adler32(piece, adler)
+            if level == len(self._levels):
+                self._levels.append(self._files.enter_context(SpooledTemporaryFile(SPOOLED_BYTES)))  # noqa: SIM115
+            self._levels[level].write(ENTRY.pack(crc, adler, row))
+        self.bytes += len(prompt)
+        self._sizes.append(len(prompt))
+        self._reaches.append(self._note_reach(request, len(prompt)) if request else 0)
+
+    def finish(self) -> Arrangement:
+        sizes, rows = np.frombuffer(self._sizes, np.float32), len(self)
+        places, groups = np.arange(rows, dtype=np.int32), np.arange(rows, dtype=np.int32)
+        saved, counted = np.zeros(rows, np.float32), np.float32(0)
+        with self._files:
+            for length, file in zip(LENGTHS, self._levels, strict=False):
+                members, firsts = _sharers(file)
+                if not len(members):
+                    break  # longer prefixes are not shared either
+                counts = np.diff(firsts, append=len(members)).astype(np.int32)
+                # The true prefix ends between this length and the next.
+                likely = np.float32(length * GROWTH**0.5)
+                gained = (np.minimum(sizes[members], likely) - counted).clip(min=0)
+                saved[members] += gained * (1 - 1 / counts).astype(np.float32).repeat(counts)
+                is_most = (counted < sizes[members] / 2) & (sizes[members] / 2 <= likely)
+                groups[members[is_most]] = members[firsts].repeat(counts)[is_most]
+                places, counted = _gathered(places, members, firsts, counts), likely
+        # A row runs beside those that are at least half as long.
+        longest, reaches = np.sort(self._longest), np.frombuffer(self._reaches, np.float32)
+        crowds = (len(longest) - longest.searchsorted(reaches / 2)).clip(min=1).astype(np.int16)
+        order = places.argsort().astype(np.int32)
+        return Arrangement(order, saved / sizes.clip(min=1), crowds, groups)
+
+    def _note_reach(self, request: Request, prompt_bytes: int) -> float:
+        answer, samples = (
+            own if isinstance(own := getattr(request, name), int) else getattr(self._sampling, name)
+            for name in ("max_tokens", "n")
+        )
+        reach = min(prompt_bytes // TOKEN_BYTES + max(answer, 0), self._context)
+        for _ in range(min(samples, MOST_CROWD)):
+            if len(self._longest) < MOST_CROWD:
+                heapq.heappush(self._longest, reach)
+            elif heapq.heappushpop(self._longest, reach) == reach:
+                break
+        return reach
+
+
+def in_windows(
+    requests: Iterable[Request], sampling: Sampling, context: int, reorders: bool
+) -> Iterator[PlannedRequest]:
+    """For requests that cannot be read twice."""
+    unread, first_row = iter(requests), 0
+    while True:
+        index, window = PrefixIndex(sampling, context), []
+        for request in unread:
+            index.add(request)
+            window.append(request)
+            if len(index) == WINDOW_ROWS or index.bytes >= WINDOW_BYTES:
+                break
+        if not window:
+            return
+        found = index.finish()
+        for row in found.order.tolist() if reorders else range(len(window)):
+            yield found.planned(row, window[row], first_row)
+        first_row += len(window)
+
+
+def _prompt_bytes(request: Request) -> bytes:
+    try:
+        if request.prompt_token_ids:
+            return array("i", request.prompt_token_ids).tobytes()
+        return request.prompt.encode() if request.prompt else msgspec.json.encode(request.messages)
+    except Exception:  # checking the request will say what is wrong with it
+        return b""
+
+
+def _sharers(file: IO[bytes]) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
+    """The rows whose hash is another's too, by hash and then by row, and where each hash begins."""
+    file.seek(0)
+    entries = np.frombuffer(file.read(), ENTRIES)
+    entries = entries[entries["hash"].argsort(kind="stable")]
+    is_repeat = np.append(False, entries["hash"][1:] == entries["hash"][:-1])
+    is_shared = is_repeat | np.roll(is_repeat, -1)
+    return entries["row"][is_shared], np.flatnonzero(~is_repeat[is_shared])
+
+
+def _gathered(
+    places: NDArray[np.int32],
+    members: NDArray[np.int32],
+    firsts: NDArray[np.intp],
+    counts: NDArray[np.int32],
+) -> NDArray[np.int32]:
+    """Each row's place, once every group has moved up behind its first member."""
+    keys = places.astype(np.int64)
+    keys[members] = np.minimum.reduceat(places[members], firsts).repeat(counts)
+    keys <<= 32
+    keys |= places
+    moved = np.empty_like(places)
+    moved[keys.argsort()] = np.arange(len(places), dtype=np.int32)
+    return moved
