@@ -38,7 +38,7 @@ class Record(Struct, kw_only=True):
     device: str
     versions: dict[str, str]
     commit: str
-    stats: dict[str, float]
+    stats: dict[str, int | float]
 
 
 class WholeJob(Record, kw_only=True):
@@ -106,7 +106,7 @@ def circumstances(arguments: argparse.Namespace, *packages: str) -> dict[str, An
     }
 
 
-def kept_stats(stats: Stats) -> dict[str, float]:
+def kept_stats(stats: Stats) -> dict[str, int | float]:
     fields = msgspec.structs.asdict(stats)
     return {name: round(value, 4) for name, value in fields.items() if name.startswith(KEPT_STATS)}
 

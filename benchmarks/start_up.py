@@ -42,7 +42,7 @@ def save_random_checkpoint(config: dict[str, Any], folder: Path) -> None:
     save_file(tensors.kept, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     words = {f"w{token}": token for token in range(config["vocab_size"])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
 

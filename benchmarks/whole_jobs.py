@@ -62,8 +62,10 @@ def time_sparsegen(shape: str, jobs: list[Job], modes: list[Options]) -> Iterato
     for options in modes:
         engine = Engine(model, options)
         for job in jobs:
-            warm_up(engine, job.warm_ups)
+            is_warm_for_sparse = warm_up(engine, job.warm_ups) > 0
             run = run_whole(engine, job.requests)
+            if engine.stats.rectifications and not is_warm_for_sparse:
+                print(f"{job.name} was read sparsely and its warm-up was not; it may have compiled")
             stats = records.kept_stats(engine.stats)
             yield Timing(job, options.name, run.seconds, run.output_tokens, stats)
         del engine  # its cache makes way for the next one's

@@ -35,9 +35,13 @@ def _timed(results: Iterator[Result]) -> tuple[list[Result], float]:
     return finished, seconds
 
 
-def warm_up(engine: Engine, batches: list[list[Request]]) -> None:
+def warm_up(engine: Engine, batches: list[list[Request]]) -> int:
+    """Returns its rectifications. With none, it may have left sparse kernels uncompiled."""
+    rectifications = 0
     for batch in batches:
         _timed(engine.generate(batch))
+        rectifications += engine.stats.rectifications
+    return rectifications
 
 
 def run_whole(engine: Engine, requests: list[Request]) -> Run:

@@ -8,16 +8,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...models.config import DecoderConfig
+from ...models.model import Outline
 from ..config.options import Options, check_eviction_flags
 from ..errors import SetupError
 from ..io.reading import Reading
 from ..io.source import read_all
-from ..modes.table import MODES, settle_mode
+from ..modes.table import settle_mode
 from ..requests.rows import Request, Result
 from .workloads import Workload, read_workload
 
 USUAL = {"cuda": "quick-gpu", "cpu": "cpu-gpt2"}
+MODE_FLAGS = ("dense", "sparse", "lossless", "evict")
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,13 @@ class Choice:
         check_eviction_flags(modes, settings)
         return modes
 
-    def flag(self, options: Options, config: DecoderConfig) -> str:
+    def flag(self, options: Options, outline: Outline) -> str:
         """That asks `gen run` for one of the modes: none, if it is the model's default."""
-        default = settle_mode(Options.resolve(None, self.settings), config)
-        if options.is_default or (options.name, options.tuning) == (default.name, default.tuning):
+        default = settle_mode(Options.resolve(None, self.settings), outline)
+        if (options.name, options.tuning) == (default.name, default.tuning):
             return ""
         preset = next(name for name in self.presets if name and Path(name).stem == options.name)
-        return f"--{preset}" if preset in MODES else f"--preset {shlex.quote(preset)}"
+        return f"--{preset}" if preset in MODE_FLAGS else f"--preset {shlex.quote(preset)}"
 
     def workloads(self, device_type: str) -> dict[str, Workload]:
         if self.model and self.shape:

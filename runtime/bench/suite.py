@@ -97,7 +97,7 @@ def measure_modes(
     for options in modes:
         job = name, workload, requests, warm_ups
         result = measure(*job, Engine(model, options), ceilings, extras)
-        result.flag = choice.flag(options, outline.config)
+        result.flag = choice.flag(options, outline)
         yield result
 
 

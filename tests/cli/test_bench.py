@@ -68,8 +68,9 @@ def test_a_file_of_prompts(bench, tiny, tmp_path):
         (r["workload"], r["mode"], r["prompt_tokens"], r["output_tokens"])
         for r in report["results"]
     ]
-    assert rows == [("mine.jsonl", "dense", 5, 7), ("mine.jsonl", "sparse", 5, 7)]
-    assert (report["results"][0]["speedup"], report["results"][-1]["flag"]) == (1, "")
+    assert rows == [("mine.jsonl", mode, 5, 7) for mode in ("dense", "sparse", "auto")]
+    assert [result["flag"] for result in report["results"]] == ["--dense", "--sparse", ""]
+    assert report["results"][0]["speedup"] == 1
     assert done.stdout.splitlines()[-1] == report["advice"]
     assert report["advice"].startswith("For mine.jsonl, use ")
 
