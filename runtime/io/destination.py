@@ -21,7 +21,7 @@ class Destination:
     """A path of None is standard output. Another run is locked out for as long as this is open."""
 
     def __init__(self, path: Path | None, source: Path | None, overwrite: bool) -> None:
-        self.path, self._overwrite = path, overwrite
+        self.path, self.overwrites = path, overwrite
         self._stdout = sys.stdout  # before Ray's is diverted
         if path:
             check_writable(path, source)
@@ -32,7 +32,7 @@ class Destination:
         self.progress = Progress(self.path and progress_path(self.path))
         try:
             self.progress.read_header()
-            if self.progress.is_foreign and not self._overwrite:
+            if self.progress.is_foreign and not self.overwrites:
                 _refuse(self.progress.path, "is no progress file that this release can read")
             self._finished = self._find_finished()
         except BaseException:
@@ -43,18 +43,21 @@ class Destination:
     def __exit__(self, *_: object) -> None:
         self.progress.close()
 
+    def earlier_jobs(self) -> list[Identity]:
+        """Those whose rows are here."""
+        found = self._finished and self._finished.job, self.progress.identity
+        return [identity for identity in found if identity]
+
     def claim(self, identity: Identity) -> Stats | None:
         """Refuse if another job's rows are here. Returns this job's stats if it is finished."""
         progress = self.progress
-        if progress.has_damaged_header:
-            progress.recover(identity)
         if finished := self._finished:
             _check_same(self.path, finished.job or {}, identity)
             if progress.is_of(identity):  # the run ended just before it could remove it
                 progress.discard()
-        elif progress.identity and not self._overwrite:
+        elif progress.identity and not self.overwrites:
             _check_same(progress.path, progress.identity, identity)
-        elif progress.has_damaged_header and not self._overwrite:
+        elif progress.has_damaged_header and not self.overwrites:
             _refuse(progress.path, "has a damaged header, and its rows are not this job's")
         return finished
 
@@ -80,7 +83,7 @@ class Destination:
 
     def _find_finished(self) -> Stats | None:
         """The stats of the results that are there. Refuses files that we did not write."""
-        if self.path is None or self._overwrite:
+        if self.path is None or self.overwrites:
             return None
         stats = read_stats(beside := stats_path(self.path))
         if not self.path.exists():

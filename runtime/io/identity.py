@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ...models.model import Outline
 
 Identity = dict[str, Any]
+FORMAT_1 = {"began_in_format": 1}  # stays with such a job when its files are written anew
 
 
 def identify(source: Source, outline: "Outline", fingerprint: str, options: Options) -> Identity:
@@ -30,11 +31,17 @@ def identify(source: Source, outline: "Outline", fingerprint: str, options: Opti
         **options.placement.precision,
         "mode": options.mode,
         **options.tuning,
+        **({"breakeven": options.breakeven} if options.breakeven else {}),
         **asdict(options.sampling_over(outline.generation_config)),
     }
     if identity["date"] is None:
         del identity["date"]
     return msgspec.json.decode(msgspec.json.encode(identity))
+
+
+def began_in_format_1(stored: Identity) -> bool:
+    """That format recorded no date."""
+    return "date" not in stored or FORMAT_1.items() <= stored.items()
 
 
 def changed_settings(stored: Identity, identity: Identity) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from .batch_api import first_failure
 from .destination import Destination
 from .forms import Form, input_line
 from .identity import Identity, identify
+from .inheritance import inherit
 from .job import Job, Observer, Outcome, Status
 from .json_lines import encode
 from .records import Lengths, MaxLens, Record, lengths_for
@@ -57,9 +58,8 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
     with _cluster(job) as cluster:
         device = cluster.device(placement.device) if cluster else None
         outline = read_outline(job.model, placement, device=device)
-        options = settle_mode(job.options, outline)
+        options, identity = _settle(job, source, outline, destination)
         max_len = check_options(outline, options).mode.max_len
-        identity = identify(source, outline, _fingerprint(outline), options)
         if stats := destination.claim(identity):
             _warn_of_other_limit(stats, max_len)
             return Outcome(stats, was_finished=True)
@@ -151,6 +151,15 @@ def run_file(
 def _cluster(job: Job) -> AbstractContextManager[Cluster | None]:
     is_alone = job.replicas == 1 and job.ray_address is None
     return nullcontext() if is_alone else Cluster(job.ray_address, job.replicas)
+
+
+def _settle(
+    job: Job, source: Source, outline: Outline, destination: Destination
+) -> tuple[Options, Identity]:
+    asked = settle_mode(job.options, outline)
+    check_options(outline, asked)  # the fingerprint may fetch the weights
+    fingerprint = _fingerprint(outline)
+    return inherit(asked, destination, lambda x: identify(source, outline, fingerprint, x))
 
 
 def _fingerprint(outline: Outline) -> str:

@@ -23,6 +23,7 @@ from .source import Shard
 from .writers import writer_for
 
 NAMED_LINES = 20
+EXPLAINED = {"breakeven": "breakeven (`auto` reads rows in other ways on other kinds of device)"}
 TOLERATED = {
     "date": "which changes the prompts if the chat template prints today's date",
     "max_model_len": "which changes the rows that reach it",
@@ -147,7 +148,8 @@ class Merger:
             changes = list(changed_settings(other.identity, _undated(file.identity)))
             changes += ["number of shards"] * (other.shard.total != file.shard.total)
             if changes:
-                raise SetupError(f"{other.path} and {file.path} differ in: {', '.join(changes)}")
+                names = ", ".join(EXPLAINED.get(name, name) for name in changes)
+                raise SetupError(f"{other.path} and {file.path} differ in: {names}")
         if twin := self._files.get(file.shard.number):
             raise SetupError(f"{twin.path} and {file.path} are both shard {file.shard}")
         self._files[file.shard.number] = file

@@ -48,7 +48,7 @@ def test_bad_rows_do_not_end_the_job(tmp_path):
     expected = {
         "format": 1,
         "model": GPT2,
-        "mode": "sparse",
+        "mode": "auto",
         "backend": "torch",
         "rows": 5,
         "failed_rows": 3,
@@ -89,7 +89,7 @@ def test_standard_streams_give_the_file_in_input_order(run, source):
 
 def test_a_printed_preset_can_be_changed_and_run(run, source, tmp_path):
     listed = [line.split()[0] for line in gen("presets").stdout.splitlines()]
-    assert listed == ["dense", "evict", "lossless", "resa", "sparse"]
+    assert listed == ["auto", "dense", "evict", "lossless", "resa", "sparse"]
     preset = tmp_path / "mine.yaml"
     preset.write_text(gen("presets", "resa").stdout.replace("0.6", "1e-1"), encoding="utf-8-sig")
     assert run(source, "--preset", preset).exit_code == 0

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -11,6 +12,7 @@ from released.commands import JOBS
 from released.stored import FIXTURES, assert_holds, read_json
 from sparsegen.runtime.bench.report import Report as BenchReport
 from sparsegen.runtime.compare.report import Report as CompareReport
+from sparsegen.runtime.io.destination import Destination
 from support.command import gen, read_rows
 
 RESULTS, STATS = Path("rows.out.jsonl"), Path("rows.out.stats.json")
@@ -147,3 +149,23 @@ def test_a_report_opens_with_every_field(name, kind):
     released = read_json(path)
     assert released.pop("format") == 1
     assert_holds(json.loads(msgspec.json.encode(report)), released)
+
+
+def test_a_default_job_stays_sparse_once_its_files_are_written_anew(monkeypatch):
+    restore("default", "*.partial")
+    with monkeypatch.context() as patch:
+        patch.setattr(Destination, "finish", Mock(side_effect=KeyboardInterrupt))
+        assert gen(*JOBS["default"]).exit_code == 130
+    PROGRESS.write_bytes(bytes(9) + PROGRESS.read_bytes()[9:])
+    assert gen(*JOBS["default"], "--preset", "auto").exit_code == 2
+    run(*JOBS["default"])
+    assert read_json(STATS)["mode"] == "sparse"
+    assert "already finished" in gen(*JOBS["default"]).stderr
+    run(*JOBS["default"], "--overwrite")
+    assert read_json(STATS)["mode"] == "auto"
+
+
+def test_another_jobs_shards_do_not_choose_the_mode():
+    restore("shards", "*.shard-0-*")
+    run(*JOBS["default"], "--shard", "1/2", "--seed", 1)
+    assert read_json(SHARDS[1].with_suffix(".stats.json"))["mode"] == "auto"
