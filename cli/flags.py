@@ -26,12 +26,15 @@ ReportFile = Annotated[Path | None, Option(metavar="FILE", help="Save the report
 # The flags of every command that runs an engine.
 SHARED: dict[str, Any] = {
     "revision": _flag(str, "Branch, tag or commit on the hub."),
-    "dtype": _flag(str, "auto, float32, float16 or bfloat16."),
+    "dtype": _flag(str, "auto, float32 (or float), float16 (or half) or bfloat16."),
     "device": _flag(str, "auto, cpu, cuda or cuda:N."),
     "backend": _flag(str, "auto (Triton on a GPU, else torch), triton or torch."),
     "quantization": _flag(str, "fp8: convert the layers' weights at load.", metavar="fp8"),
     "kv_cache_dtype": _flag(str, "auto (the model's) or fp8."),
-    "tensor_parallel_size": _flag(int, "Split the model over this many devices.", metavar="N"),
+    "tensor_parallel_size": _flag(
+        int, "Split the model over this many devices.", "--tensor-parallel-size", "-tp", metavar="N"
+    ),
+    "trust_remote_code": _flag(bool, "Accepted, but no code is ever run.", "--trust-remote-code"),
     # Mode
     "sparse": _flag(bool, "Read a part of the cache at long context.", "--sparse"),
     "dense": _flag(bool, "Run the model as it was trained.", "--dense"),
@@ -62,6 +65,10 @@ SHARED: dict[str, Any] = {
     "seed": _flag(int, "For rows without a seed of their own.  [default: 0]"),
     "stop": _flag(list[str], "End a row at this text; may be repeated."),
     "ignore_eos": _flag(bool, "Go on past end-of-sequence tokens.", "--ignore-eos"),
+    # Constraints
+    "json_schema": _flag(Path, "Hold each answer to this JSON schema.", metavar="FILE"),
+    "regex": _flag(str, "Hold each answer to this regular expression.", metavar="PATTERN"),
+    "choice": _flag(list[str], "Make each answer one of these texts; to be repeated."),
     # Sparse
     "sparse_ratio": _flag(float, "Share of the blocks that a step reads."),
     "block_size": _flag(int, "Tokens in a block: a power of two, 4 to 256."),
@@ -93,8 +100,12 @@ SHARED: dict[str, Any] = {
     "gpu_memory_utilization": _flag(float, "Share of the GPU to fill.  [default: 0.94]"),
     "kv_cache_tokens": _flag(int, "Size of the cache, instead of what fits."),
     "no_prefix_caching": _flag(bool, "Share no prompt prefixes.", "--no-prefix-caching"),
+    "enable_prefix_caching": _flag(bool, "Share them, as is usual.", "--enable-prefix-caching"),
     "enforce_eager": _flag(bool, "Use no CUDA graphs.", "--enforce-eager"),
 }
+
+
+FILE_FLAGS = ("json_schema",)  # the setting is the file's text
 
 
 def with_shared(command: Callable[..., None]) -> Callable[..., None]:
@@ -111,12 +122,14 @@ def with_shared(command: Callable[..., None]) -> Callable[..., None]:
 def engine_settings(shared: dict[str, Any]) -> dict[str, Any]:
     """Those of the shared flags that are the engine's settings and were given."""
     from ..runtime.config.settings import SETTING_NAMES
+    from ..runtime.config.spellings import SPELLINGS
 
     given = {name: value for name, value in shared.items() if value is not None}
     _warn_of_escapes("--stop", given.get("stop", []))
     _warn_of_escapes("--system", [given.get("system", "")])
+    given |= {name: _read(name, given[name]) for name in FILE_FLAGS if name in given}
     given["prefix_caching"] = not shared["no_prefix_caching"]
-    return {name: value for name, value in given.items() if name in SETTING_NAMES}
+    return {name: value for name, value in given.items() if name in SETTING_NAMES | SPELLINGS}
 
 
 def chosen_presets(shared: dict[str, Any]) -> list[str]:
@@ -140,6 +153,15 @@ def reading(shared: dict[str, Any]) -> "Reading":
     from ..runtime.io.reading import Reading
 
     return Reading(shared["prompt_field"] or "prompt", bool(shared["chat"]), shared["system"])
+
+
+def _read(name: str, path: Path) -> str:
+    from ..runtime.errors import SetupError
+
+    try:
+        return path.expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"--{name.replace('_', '-')} takes a file in UTF-8: {error}") from None
 
 
 def _warn_of_escapes(flag: str, texts: list[str]) -> None:

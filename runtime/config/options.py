@@ -9,6 +9,7 @@ from msgspec import Struct
 from ...presets import shipped
 from ..errors import SetupError, log
 from .settings import (
+    CONSTRAINT_FIELDS,
     SETTING_NAMES,
     Breakeven,
     Capacity,
@@ -19,6 +20,7 @@ from .settings import (
     Sparsity,
     explain,
 )
+from .spellings import SPELLINGS, usual_settings
 from .yaml_files import read_yaml
 
 
@@ -62,9 +64,9 @@ class Options(Struct, frozen=True, kw_only=True):
         if preset is None:
             is_tuned = any(flags.get(name) is not None for name in Sparsity.__struct_fields__)
             preset = Implied("sparse" if is_tuned else "auto")
-        if unknown := set(flags) - SETTING_NAMES:
+        if unknown := set(flags) - SETTING_NAMES - SPELLINGS:
             raise SetupError(f"there is no setting named {unknown.pop()!r}")
-        flags = {name: value for name, value in flags.items() if value is not None}
+        flags = usual_settings(flags)
         stored = read_preset(preset)
         try:
             # Not strict: YAML reads 1e-3 as a string.
@@ -83,6 +85,8 @@ class Options(Struct, frozen=True, kw_only=True):
         try:
             Sampling().updated(flags)
             sampling = {name: flags[name] for name in Sampling.__struct_fields__ if name in flags}
+            if sampling.keys() & set(CONSTRAINT_FIELDS):
+                suggested = {k: v for k, v in suggested.items() if k not in CONSTRAINT_FIELDS}
             return cls(
                 name=Path(preset).stem,
                 mode=stored.mode,

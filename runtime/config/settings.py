@@ -15,6 +15,7 @@ Bias = Annotated[float, Meta(ge=-1e9, le=1e9)]
 MOST_TOP_LOGPROBS = 20  # the likeliest tokens that are reported beside a logprob
 TopCount = Annotated[int, Meta(ge=0, le=MOST_TOP_LOGPROBS)]
 Mode = Literal["auto", "dense", "sparse", "lossless", "evict"]
+CONSTRAINT_FIELDS = ("response_format", "structured_outputs")
 # In tokens. Each is cut to a quarter of a budget that is smaller than four of it.
 USUAL_INTERVAL, USUAL_WINDOW = 128, 32
 
@@ -50,6 +51,7 @@ class Sampling(Settings, frozen=True):
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
     response_format: dict[str, Any] = {}
+    structured_outputs: dict[str, Any] = {}
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 is off; -1: what fits
@@ -61,6 +63,13 @@ class Sampling(Settings, frozen=True):
                 msgspec.convert(self.date, datetime.date)
             except msgspec.ValidationError:
                 raise ValueError(f"date: {self.date[:40]!r} is no day as YYYY-MM-DD") from None
+
+    def for_row(self, fields: dict[str, Any]) -> Self:
+        """As `updated`. A row's constraint, of either kind, takes the place of the job's."""
+        if fields["response_format"] is None and fields["structured_outputs"] is None:
+            return self.updated(fields)
+        own = {name: fields[name] or {} for name in CONSTRAINT_FIELDS}
+        return self.updated(fields | own)
 
     @property
     def stop_strings(self) -> list[str]:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from ..config.options import Options
-from ..config.settings import Placement
+from ..config.settings import Placement, Sampling
 from .source import Source
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ def began_in_format_1(stored: Identity) -> bool:
 
 def changed_settings(stored: Identity, identity: Identity) -> dict[str, Any]:
     """With their stored values. One that only one side has is of another mode, or is newer."""
-    # A job that says nothing of FP8 or of a shard was run without it.
-    stored = Placement().precision | {"shard": None} | stored
+    # A job that says nothing of FP8, of a shard or of a newer option was run without it.
+    usual = {name: value for name, value in asdict(Sampling()).items() if name != "date"}
+    stored = usual | Placement().precision | {"shard": None} | stored
     return {name: value for name, value in stored.items() if identity.get(name, value) != value}

@@ -12,7 +12,18 @@ from .batch_api import Call, body_of, prompts_of
 from .foreign_fields import REFUSED, REFUSED_IN_BODY, is_same
 from .forms import PLAIN, PROMPT_STRIDE, Parsed
 
-FIELDS = frozenset(Request.__struct_fields__) - {"line", "meta"}
+FIELDS = frozenset(Request.__struct_fields__) - {
+    "line",
+    "meta",
+    "tool_choice",
+    "parallel_tool_calls",
+    "thinking_token_budget",
+    "reasoning_effort",
+    "chat_template",
+    "add_special_tokens",
+    "truncation_side",
+    "return_prompt_token_ids",
+}
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 TEXT_FIELDS = ("id", "prompt", "stop")  # white space counts in these
 LENGTH_FIELDS = ("max_tokens", "max_new_tokens", "max_completion_tokens")

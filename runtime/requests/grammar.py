@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...models.tokenizer import Tokenizer
-from ..errors import RowError
+from .constraints import Constraint, refusal
 from .schemas import check_schema
 
 # With free white space, a model that is unsure can write nothing else until max_tokens.
@@ -29,8 +29,10 @@ COMPILER_STACK_BYTES = 512 << 20
 class Guide:
     """One sample's place in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, end_tokens: list[int]) -> None:
-        self.matcher = matcher
+    def __init__(
+        self, matcher: llguidance.LLMatcher, end_tokens: list[int], constraint: Constraint
+    ) -> None:
+        self.matcher, self._constraint = matcher, constraint
         self._end_tokens = end_tokens
 
     def is_ended_by(self, token: int) -> bool:
@@ -46,14 +48,18 @@ class Guide:
     def check(self) -> None:
         """A matcher never raises. After an error it says that it has stopped."""
         if self.matcher.is_error():
-            raise _refusal(self.matcher.get_error())
+            raise refusal(self._constraint.field, self.matcher.get_error())
 
     def check_output(self, text: str) -> None:
         """Of a sample that has stopped. A schema can lead into a dead end, or set separators."""
+        if self._constraint.kind != "json":
+            return
         try:
             json.loads(text, parse_int=str)
         except ValueError as error:
-            raise _refusal(f"the schema let the output end as invalid JSON: {error}") from None
+            raise refusal(
+                self._constraint.field, f"the schema let the output end as invalid JSON: {error}"
+            ) from None
 
 
 class Grammars:
@@ -62,16 +68,18 @@ class Grammars:
         try:
             self._tokenizer = llguidance.LLTokenizer(tokenizer.to_json(), tokenizer.size, ends)
         except ValueError as error:
-            raise _refusal(f"llguidance cannot use the model's tokenizer: {error}") from None
+            raise refusal(
+                "response_format", f"llguidance cannot use the model's tokenizer: {error}"
+            ) from None
         self._executor = llguidance.LLExecutor()
         self._compiler = _thread_with_stack(COMPILER_STACK_BYTES)
         self._compiled = lru_cache(maxsize=64)(self._compile)
 
-    def guide(self, response_format: dict[str, Any]) -> Guide:
-        matcher = self._compiled(msgspec.json.encode(_schema(response_format)))
+    def guide(self, constraint: Constraint) -> Guide:
+        matcher = self._compiled(constraint)
         if isinstance(matcher, str):
-            raise _refusal(matcher)
-        return Guide(matcher.deep_copy(), self._tokenizer.eos_tokens)
+            raise refusal(constraint.field, matcher)
+        return Guide(matcher.deep_copy(), self._tokenizer.eos_tokens, constraint)
 
     def masks(self, guides: list[Guide]) -> NDArray[np.int32]:
         """[len(guides), words], a bit for each token that may come next."""
@@ -80,11 +88,16 @@ class Grammars:
             llguidance.numpy.fill_next_token_bitmask_par(self._executor, rows, masks)
         return masks
 
-    def _compile(self, schema: bytes) -> llguidance.LLMatcher | str:
+    def _compile(self, constraint: Constraint) -> llguidance.LLMatcher | str:
         """Or why it cannot be, which is worth caching too."""
         try:
-            check_schema(msgspec.json.decode(schema), len(schema))
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema.decode(), LAYOUT, STRICT)
+            kind, text = constraint.kind, constraint.source.decode()
+            source = msgspec.json.decode(text)
+            if kind == "json":
+                check_schema(source, len(constraint.source))
+                grammar = llguidance.LLMatcher.grammar_from_json_schema(text, LAYOUT, STRICT)
+            else:
+                grammar = llguidance.grammar_from(kind, text if kind == "choice" else source)
         except ValueError as error:
             return str(error)
         matcher = self._compiler.submit(self._matcher, grammar).result()
@@ -103,20 +116,3 @@ def _thread_with_stack(size: int) -> ThreadPoolExecutor:
     finally:
         threading.stack_size(usual)
     return thread
-
-
-def _schema(response_format: dict[str, Any]) -> dict[str, Any]:
-    match response_format:
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-        case {"type": "json_object"} if response_format.get("schema") is None:
-            return {"type": "object"}
-        case _:
-            raise _refusal(
-                'give {"type": "json_object"} or '
-                '{"type": "json_schema", "json_schema": {"schema": {...}}}'
-            )
-
-
-def _refusal(cause: str) -> RowError:
-    return RowError("response_format", "response_format: " + " ".join(cause.splitlines())[:500])

@@ -17,6 +17,7 @@ from ..config.options import Options
 from ..config.settings import Sampling, explain
 from ..errors import RowError, SetupError
 from ..scheduler.cache_manager import RowRoom
+from .constraints import constraint_of
 from .failures import row_error
 from .generation import Generation
 from .ordering import PlannedRequest, in_windows
@@ -127,18 +128,18 @@ class Intake:
     def _checked(self, request: Request) -> tuple[Request, Sampling]:
         fields, kind = asdict(request), PlannedRequest if _is_planned(request) else Request
         try:
-            return msgspec.convert(fields, kind, strict=False), self.sampling.updated(fields)
+            return msgspec.convert(fields, kind, strict=False), self.sampling.for_row(fields)
         except msgspec.ValidationError as error:
             raise RowError("invalid_request", explain(error)) from None
 
     def _guides(self, sampling: Sampling) -> "list[Guide] | None":
-        if not sampling.response_format or sampling.response_format.get("type") == "text":
+        if not (constraint := constraint_of(sampling)):
             return None
         for name in ("stop", "stop_token_ids", "min_tokens", "ignore_eos"):
             if getattr(sampling, name):
-                message = f"a row with response_format ends where its JSON does; remove {name}"
+                message = f"a row with {constraint.field} ends where its answer does; remove {name}"
                 raise RowError("invalid_request", message)
-        return [self.grammars.guide(sampling.response_format) for _ in range(sampling.n)]
+        return [self.grammars.guide(constraint) for _ in range(sampling.n)]
 
 
 def _is_planned(request: Request) -> bool:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from ..errors import RowError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Request(Struct, kw_only=True):
@@ -35,9 +36,21 @@ class Request(Struct, kw_only=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    thinking_token_budget: int | None = None
+    reasoning_effort: str | None = None
+    chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: str | None = None
+    skip_special_tokens: bool | None = None
+    echo: bool | None = None
+    return_prompt_token_ids: bool | None = None
     meta: dict[str, Any] = {}
 
 
@@ -57,7 +70,11 @@ class TopLogprob(Struct, gc=False):
 class Sample(Struct, kw_only=True, omit_defaults=True):
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
+    reasoning: str | None = None
+    content: str | None = None  # the answer: `text` without reasoning and calls
+    # As in OpenAI's API: {"id", "type": "function", "function": {"name", "arguments"}}, all texts.
+    tool_calls: list[dict[str, Any]] | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[list[TopLogprob]] | None = None
 
@@ -69,8 +86,12 @@ class Result(Struct, kw_only=True):
     line: int
     text: str = ""
     token_ids: list[int] = []
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: FinishReason | None = None
+    reasoning: str | None = None
+    content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
     prompt_tokens: int = 0
+    prompt_token_ids: list[int] | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[list[TopLogprob]] | None = None
     prompt_logprobs: list[float | None] | None = None

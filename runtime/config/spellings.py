@@ -1,0 +1,57 @@
+"""Other ways to write a setting: vLLM's, shorthands for a constraint, and NumPy's numbers."""
+
+from typing import Any
+
+import msgspec
+
+from ..errors import SetupError, log
+
+DTYPES = {"half": "float16", "float": "float32"}
+CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choice": "choice"}
+SPELLINGS = {*CONSTRAINTS, "enable_prefix_caching", "no_prefix_caching", "trust_remote_code"}
+
+
+def usual_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """By the names and in the forms of `settings`, and without those that are None."""
+    settings = {name: plain(value) for name, value in given.items() if value is not None}
+    if settings.pop("trust_remote_code", False):
+        log.warning("--trust-remote-code changes nothing: a checkpoint's code is never run")
+    if "enable_prefix_caching" in settings:
+        settings["prefix_caching"] = settings.pop("enable_prefix_caching")
+        if settings["prefix_caching"] and settings.get("no_prefix_caching"):
+            raise SetupError("give --enable-prefix-caching or --no-prefix-caching, not both")
+    if settings.pop("no_prefix_caching", False):
+        settings["prefix_caching"] = False
+    if isinstance(dtype := settings.get("dtype"), str):
+        settings["dtype"] = DTYPES.get(dtype, dtype)
+    for name in ("json_schema", "tools", "hf_overrides"):
+        if isinstance(settings.get(name), str):
+            settings[name] = _decoded(name, settings[name])
+    constraints = [*CONSTRAINTS, "structured_outputs", "response_format"]
+    if len(chosen := [name for name in constraints if name in settings]) > 1:
+        raise SetupError(f"a job takes one constraint, but got {' and '.join(map(_flag, chosen))}")
+    for name in CONSTRAINTS.keys() & settings.keys():
+        settings["structured_outputs"] = {CONSTRAINTS[name]: settings.pop(name)}
+    return settings
+
+
+def plain(value: Any) -> Any:
+    """With Python's own numbers and lists in place of NumPy's, or of a tensor."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {plain(key): plain(item) for key, item in value.items()}
+    return value
+
+
+def _decoded(name: str, text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{_flag(name)} is not valid JSON: {error}") from None
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
