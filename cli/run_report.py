@@ -31,10 +31,15 @@ def show_survey(found: "Survey") -> None:
 
     say(f"{found.rows:,} rows, {found.bad_rows:,} of them bad", "red" if found.bad_rows else "bold")
     say(f"Prompt tokens: {found.prompt_tokens:,}; the longest has {found.longest_prompt:,}")
+    if found.cached_tokens:
+        computed = found.prompt_tokens - found.cached_tokens
+        say(f"Prompt tokens to compute: about {computed:,}; the others are shared prefixes")
     say(f"Output tokens: at most {found.most_output_tokens:,}")
+    shared = found.shared_cache
+    ample = f"about {cache(shared)}" if shared else f"at most {cache(found.ample_cache)}"
     say(
         f"Cache needed: {cache(found.least_cache)} for the longest row; "
-        f"at most {cache(found.ample_cache)} for {found.max_seqs:,} at once"
+        f"{ample} for {found.max_seqs:,} at once"
     )
 
 
@@ -55,6 +60,8 @@ def show_summary(stats: Stats, output: Path | None) -> None:
         f"in {stats.elapsed_s:.1f} s: {stats.output_tokens_per_s:,.0f} tokens/s",
         "bold",
     )
+    if ways := _ways_read(stats):
+        say(ways)
     read = f"Decoding read {stats.kv_read_fraction:.0%} of the cache"
     if stats.draft_rounds:
         say(
@@ -73,6 +80,8 @@ def show_summary(stats: Stats, output: Path | None) -> None:
             f"{read}: {stats.sparse_tokens:,} sparse tokens, "
             f"{stats.rectifications:,} rectifications."
         )
+    elif stats.mode == "auto":
+        say("Exact reading was the fastest way here, so the results are those of --dense.")
     elif stats.mode != "dense":
         say(f"{read}: sparsity never engaged, so the results are those of --dense.")
     else:
@@ -98,3 +107,19 @@ def show_summary(stats: Stats, output: Path | None) -> None:
         say(f"Rows that failed: {stats.failed_rows:,}. Their results say why.", "red")
     if output:
         say(f"Results: {output}")
+
+
+def _ways_read(stats: Stats) -> str | None:
+    """Of the last run. Eviction and drafts have a sentence of their own."""
+    ways = {
+        "densely": stats.rows_read_dense,
+        "exactly with a shared prefix": stats.rows_read_shared,
+        "sparsely": stats.rows_read_sparse,
+    }
+    counts = ", ".join(f"{rows:,} {way}" for way, rows in ways.items() if rows)
+    cached = f"{stats.cached_prompt_tokens:,} prompt tokens"
+    if stats.prompt_tokens and not stats.resumed_rows:
+        cached += f" ({stats.cached_prompt_tokens / stats.prompt_tokens:.0%})"
+    if stats.evictions or stats.draft_rounds:
+        return f"{cached} came from the prefix cache." if stats.cached_prompt_tokens else None
+    return f"Rows read: {counts}; {cached} came from the prefix cache." if counts else None

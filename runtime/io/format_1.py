@@ -13,6 +13,7 @@ from .batch_api import ID_PREFIX
 from .json_lines import UNREADABLE, escape_controls
 from .records import MaxLens, Record, lengths_for
 from .source import Source
+from .streams import ReadingNotices
 
 if TYPE_CHECKING:
     from ..requests.intake import Intake
@@ -71,7 +72,7 @@ def is_consistent(record: Record) -> bool:
 
 def upgraded(stored: "StoredRecords", source: Source, intake: "Intake") -> Iterator[Record]:
     """The format did not record --max-model-len, so each row's input tells what depends on it."""
-    for row, _ in source.rows(lambda place: not stored.has(place), is_awaited=True):
+    for row, _ in source.rows(lambda place: not stored.has(place), ReadingNotices(source.name)):
         if isinstance(row, Request) and (place := source.place_of(row.line or 0)) is not None:
             yield _upgrade(stored.at(place), row, intake)
 

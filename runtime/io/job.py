@@ -3,7 +3,8 @@
 The engine is imported only once the files are found in order, so a mistake in them is told at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,6 +13,7 @@ from ..config.options import Options
 from ..engine.stats import Stats
 from ..requests.rows import Failure
 from .destination import Destination
+from .planning import Planner
 from .progress import Progress
 from .readers import open_reader
 from .reading import Reading
@@ -69,20 +71,23 @@ class Outcome(NamedTuple):
 
 def run_job(job: Job, observer: Observer) -> Outcome:
     """Generate the rows that earlier runs have not, and put the results in place."""
-    with open_reader(job.input) as reader:
-        source = Source(reader, job.reading, job.limit, job.shard)
-        with Destination(job.output, job.input, job.overwrite) as destination:
-            observer.on_loading()
-            from .running import load_and_run
+    with _source(job) as source, Destination(job.output, job.input, job.overwrite) as destination:
+        observer.on_loading()
+        from .running import load_and_run
 
-            return load_and_run(job, source, destination, observer)
+        return load_and_run(job, source, destination, observer)
 
 
 def survey_job(job: Job, observer: Observer) -> "Survey":
     """What the job would need. It loads no weights and writes nothing."""
-    with open_reader(job.input) as reader:
-        source = Source(reader, job.reading, job.limit, job.shard)
+    with _source(job) as source:
         Destination(job.output, job.input, job.overwrite)  # checks that it could be written
         from .running import load_and_survey
 
         return load_and_survey(job, source, observer)
+
+
+@contextmanager
+def _source(job: Job) -> Iterator[Source]:
+    with open_reader(job.input) as reader, closing(Planner()) as planner:
+        yield Source(reader, job.reading, job.limit, job.shard, planner)

@@ -37,6 +37,10 @@ class RowLines:
         row = self._first_rows[run] + line - self._first_lines[run]
         return row if row < self._end(run) else None
 
+    def line_of(self, row: int) -> int:
+        run = bisect_right(self._first_rows, row) - 1
+        return self._first_lines[run] + row - self._first_rows[run]
+
     def packed(self) -> bytes:
         """As the stats store it: zlib of a byte for each line, 1 where it has a row."""
         packer, pieces, line = zlib.compressobj(), bytearray(), 1

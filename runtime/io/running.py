@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import date
+from functools import partial
 from typing import Protocol
 
 import msgspec
@@ -58,8 +59,10 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
     with _cluster(job) as cluster:
         device = cluster.device(placement.device) if cluster else None
         outline = read_outline(job.model, placement, device=device)
-        options, identity = _settle(job, source, outline, destination)
+        options = settle_mode(job.options, outline)
         max_len = check_options(outline, options).mode.max_len
+        identify_with = partial(identify, source, outline, _fingerprint(outline))
+        options, identity = inherit(options, destination, identify_with)
         if stats := destination.claim(identity):
             _warn_of_other_limit(stats, max_len)
             return Outcome(stats, was_finished=True)
@@ -70,6 +73,7 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
         intake = Intake(outline, options)
         source.warnings = _warnings(job, outline)
         progress.resume(identity, source, intake)
+        source.plan(intake.sampling, outline.config.context, options.capacity.prefix_caching)
 
         rows = len(source) - progress.resumed.rows
         if cluster:
@@ -151,15 +155,6 @@ def run_file(
 def _cluster(job: Job) -> AbstractContextManager[Cluster | None]:
     is_alone = job.replicas == 1 and job.ray_address is None
     return nullcontext() if is_alone else Cluster(job.ray_address, job.replicas)
-
-
-def _settle(
-    job: Job, source: Source, outline: Outline, destination: Destination
-) -> tuple[Options, Identity]:
-    asked = settle_mode(job.options, outline)
-    check_options(outline, asked)  # the fingerprint may fetch the weights
-    fingerprint = _fingerprint(outline)
-    return inherit(asked, destination, lambda x: identify(source, outline, fingerprint, x))
 
 
 def _fingerprint(outline: Outline) -> str:

@@ -1,23 +1,25 @@
-"""A job's input. It is read twice: to know it as a whole, and then row by row."""
+"""A job's input. It is read through to know it as a whole, and then row by row, in any order."""
 
 import hashlib
 import re
 import zlib
 from array import array
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from ..errors import RowError, SetupError, log
-from ..requests.rows import Request, Result, failed
-from .batch_api import Call
-from .forms import PLAIN, Parsed
+from ..config.settings import Sampling
+from ..errors import SetupError, log
+from ..requests.rows import Request, Result
+from .forms import Parsed
+from .parsing import RowParser
+from .planning import Planner
 from .readers import RowReader, open_reader
-from .reading import Reading, has_prompt, is_call, lacks_prompt, parse_row
+from .reading import Reading
 from .row_lines import RowLines
 from .row_warnings import RowWarnings
-from .streams import ReadingNotices
+from .streams import OnRead, ReadingNotices, unwatched
 
 
 class Shard(NamedTuple):
@@ -41,27 +43,37 @@ class Source:
     """The rows that a job takes from a reader. Making one is the first pass."""
 
     def __init__(
-        self, reader: RowReader, reading: Reading, limit: int | None, shard: Shard | None = None
+        self,
+        reader: RowReader,
+        reading: Reading,
+        limit: int | None,
+        shard: Shard | None = None,
+        planner: Planner | None = None,
     ) -> None:
+        """Without a planner, the rows can be had only as they come."""
         self.reading, self.limit, self.shard = reading, limit, shard
         self.lines = RowLines()  # of all shards
         self.warnings = RowWarnings()
-        self._reader, self.name = reader, reader.name
-        self._checksums = array("I")  # of each row, to notice an edit between the two passes
-        digest, first_look = hashlib.sha256(), _FirstLook(reader, reading)
-        for line, row in islice(reader.rows(ReadingNotices(reader.name)), limit):
+        self._reader, self.name, self._parser = reader, reader.name, RowParser(reader, reading)
+        self._planner, self._plan = planner, None
+        # For each of its own rows: where the reader keeps it, and a way to notice an edit.
+        self._offsets, self._checksums = array("q"), array("I")
+        digest, (first, step) = hashlib.sha256(), shard or (0, 1)
+        rows = islice(reader.rows(ReadingNotices(reader.name)), limit)
+        for index, (line, row) in enumerate(rows):
             digest.update(b"%d %b\n" % (line, row))
-            self._checksums.append(zlib.crc32(row))
             self.lines.add(line)
-            if not first_look.has_prompt:
-                first_look.take(line, row)
+            if index % step == first:
+                self._offsets.append(reader.keep(row))
+                self._checksums.append(zlib.crc32(row))
+            requests = self._parser.glance(line, row)
+            if planner:
+                planner.add(requests)
         if self.lines:
-            first_look.check()
+            self._parser.check()
         elif limit != 0:
             log.warning("%s has no rows", reader.name)
-        self.digest, self._is_batch = digest.hexdigest(), first_look.is_batch
-        first, step = shard or (0, 1)
-        self._own_rows = range(first, len(self.lines), step)
+        self.digest, self._own_rows = digest.hexdigest(), range(first, len(self.lines), step)
 
     def __len__(self) -> int:
         return len(self._own_rows)
@@ -75,64 +87,26 @@ class Source:
         row = self.lines.row_at(line)
         return None if row is None or row not in self._own_rows else self._own_rows.index(row)
 
+    def plan(self, sampling: Sampling, context: int, reorders: bool) -> None:
+        """From now on, `rows` gives planned requests, in the order in which they should run."""
+        assert self._planner, "it is planned once, from the first pass"
+        self._plan, self._planner = self._planner.finish(sampling, context, reorders), None
+
     def rows(
-        self, skips: Callable[[int], bool] = lambda place: False, is_awaited: bool = False
+        self, skips: Callable[[int], bool] = lambda place: False, on_read: OnRead = unwatched
     ) -> Iterator[Parsed]:
-        """A row with several prompts comes once for each. `skips` is given a row's place.
-
-        Unless the user waits for the whole pass, it tells its progress only when no row comes.
-        """
-        notices = ReadingNotices(self.name)
-        rows, own = self._reader.rows(notices), self._own_rows
-        for index, checksum in enumerate(self._checksums):
-            line, row = next(rows, (0, b""))
-            if zlib.crc32(row) != checksum or self.lines.row_at(line) != index:
+        """A row with several prompts comes once for each. `skips` is given a row's place."""
+        plan, own = self._plan, self._own_rows
+        for place in filterfalse(skips, plan.order(own) if plan else range(len(own))):
+            row = self._reader.kept(self._offsets[place])
+            if zlib.crc32(row) != self._checksums[place]:
                 raise SetupError(f"{self.name} was changed while the job ran; restore it to go on")
-            if index in own and not skips(own.index(index)):
-                for parsed in self._parse(line, row):
-                    self.warnings.check(parsed)
-                    yield parsed
-                if not is_awaited:
-                    notices.put_off()
-
-    def _parse(self, line: int, row: bytes) -> list[Parsed]:
-        try:
-            fields = self._reader.fields(line, row)
-        except RowError as error:
-            parts = [Parsed(failed(Request(line=line), error), PLAIN)]
-        else:
-            parts = parse_row(line, fields, self.reading, self._reader.has_options)
-        if self._is_batch and parts[0].form is PLAIN and isinstance(parts[0].row, Result):
-            return [Parsed(parts[0].row, Call())]  # among Batch lines it gets a Batch answer too
-        return parts
-
-
-class _FirstLook:
-    """One message for input that is wrong as a whole, in place of an error for each row."""
-
-    def __init__(self, reader: RowReader, reading: Reading) -> None:
-        self._reader, self._reading = reader, reading
-        self.has_prompt = self.is_batch = False
-        self._names: list[str] | None = None  # of the first row that has fields
-        self._why_no_rows = ""
-
-    def take(self, line: int, row: bytes) -> None:
-        try:
-            fields = self._reader.fields(line, row)
-        except RowError as error:
-            self._why_no_rows = self._why_no_rows or self._reader.why_no_rows(row, error)
-            return
-        self.is_batch = self._reader.has_options and is_call(fields, self._reading)
-        self.has_prompt = self.is_batch or has_prompt(fields, self._reading)
-        self._names = self._names or [name for name in fields if fields[name] is not None]
-
-    def check(self) -> None:
-        if self.has_prompt:
-            return
-        if self._names is None:
-            raise SetupError(f"{self._reader.name} {self._why_no_rows}")
-        found = lacks_prompt(self._names, self._reading)
-        raise SetupError(f"no row of {self._reader.name} has a prompt: the first has {found}")
+            on_read(len(row))
+            for parsed in self._parser.parse(self.lines.line_of(own[place]), row):
+                self.warnings.check(parsed)
+                if plan and isinstance(parsed.row, Request):
+                    parsed = Parsed(plan.planned(own[place], parsed.row), parsed.form)
+                yield parsed
 
 
 def read_all(path: Path | None, reading: Reading, limit: int | None) -> list[Request | Result]:

@@ -18,10 +18,6 @@ class ReadingNotices:
 
     def __init__(self, name: object) -> None:
         self._name, self._size = name, 0
-        self.put_off()
-
-    def put_off(self) -> None:
-        """Say nothing for a while, as at the start."""
         self._due = time.monotonic() + FIRST_NOTICE_S
 
     def __call__(self, size: int) -> None:
@@ -36,17 +32,21 @@ def unwatched(size: int) -> None:
 
 
 def watched(file: BufferedIOBase, on_read: OnRead) -> BufferedReader:
-    """Closing it leaves `file` open."""
+    """Its `tell` counts from where `file` stands now. Closing it leaves `file` open."""
     return BufferedReader(_Watched(file, on_read), BUFFER_BYTES)
 
 
 class _Watched(RawIOBase):
     def __init__(self, file: BufferedIOBase, on_read: OnRead) -> None:
-        self._file, self._on_read = file, on_read
+        self._file, self._on_read, self._size = file, on_read, 0
 
     def readable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self._size
+
     def readinto(self, buffer: Any) -> int:
         self._on_read(size := self._file.readinto1(buffer))
+        self._size += size
         return size

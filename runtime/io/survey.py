@@ -10,6 +10,7 @@ from ..engine.core import check_options
 from ..modes.table import settle_mode
 from ..requests.intake import Intake
 from ..requests.rows import Request, Result
+from .prefix_counts import PrefixCounts
 from .source import Source
 
 
@@ -20,10 +21,12 @@ class Survey:
     rows: int = 0
     bad_rows: int = 0
     prompt_tokens: int = 0
+    cached_tokens: int = 0  # of those, the ones that the prefix cache would serve
     longest_prompt: int = 0
     most_output_tokens: int = 0
     least_cache: int = 0  # tokens, for the longest row alone
     ample_cache: int = 0  # and for the longest of them to fill all request slots
+    shared_cache: int | None = None  # for neighbours to fill them, if they share prefixes
 
 
 def survey(
@@ -31,6 +34,9 @@ def survey(
 ) -> Survey:
     blueprint = check_options(outline, settle_mode(options, outline))
     intake, max_seqs = Intake(outline, options), blueprint.limits.max_seqs
+    capacity = options.capacity
+    counts = PrefixCounts(blueprint.layout.page_size, max_seqs, capacity.kv_cache_tokens)
+    source.plan(intake.sampling, outline.config.context, capacity.prefix_caching)
     found = Survey(max_seqs, blueprint.token_bytes, rows=len(source))
 
     def note_bad(result: Result) -> None:
@@ -53,8 +59,14 @@ def survey(
             found.prompt_tokens += prompt
             found.longest_prompt = max(found.longest_prompt, prompt)
             found.most_output_tokens += samples * (row.wanted - prompt)
-            yield from [blueprint.cache_tokens_for(prompt, row.wanted)] * samples
+            held = blueprint.cache_tokens_for(prompt, row.wanted)
+            shares = capacity.prefix_caching and row.prompt_logprobs is None
+            whole = blueprint.mode.peak_entries(prompt, prompt)  # read before any is evicted
+            counts.add(row.prompt[:whole] if shares else [], held, samples)
+            yield from [held] * samples
 
     longest = heapq.nlargest(max_seqs, sample_lengths())
     found.least_cache, found.ample_cache = max(longest, default=0), sum(longest)
+    found.cached_tokens = counts.cached_tokens
+    found.shared_cache = counts.peak_tokens if counts.cached_tokens else None
     return found

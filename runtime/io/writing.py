@@ -22,14 +22,19 @@ def check_writable(path: Path, source: Path | None) -> None:
         raise SetupError(f"cannot write {path}: it is the input")
 
 
-@contextmanager
-def writing_to(name: Path | str | None) -> Iterator[None]:
+class writing_to:  # a class, since it is entered for every row
     """The system's error for a failed write names no file. None is a temporary one."""
-    try:
-        yield
-    except OSError as error:
-        name = name or f"a temporary file in {tempfile.gettempdir()} (TMPDIR moves it)"
-        raise SetupError(f"cannot write {name}: {error.strerror or error}") from None
+
+    def __init__(self, name: Path | str | None) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            name = self._name or f"a temporary file in {tempfile.gettempdir()} (TMPDIR moves it)"
+            raise SetupError(f"cannot write {name}: {error.strerror or error}") from None
 
 
 def close_quietly(file: IO[bytes]) -> None:

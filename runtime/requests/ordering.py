@@ -5,7 +5,6 @@ time. Rows with an equal hash share that much. The hashes wait on disk and are t
 time, so memory holds a few numbers for each row.
 """
 
-import heapq
 import struct
 import zlib
 from array import array
@@ -29,6 +28,7 @@ LENGTHS = [round(128 * GROWTH**level) * TOKEN_BYTES for level in range(72)]
 ENTRY = struct.Struct("<IIi")  # two checksums, which make one hash, and the row
 ENTRIES = np.dtype([("hash", "<u8"), ("row", "<i4")])
 SPOOLED_BYTES = 1 << 16
+UNSET, MOST_ANSWER = -1, 1 << 30
 # An iterator is ordered a window at a time. A window ends at whichever of these comes first.
 WINDOW_ROWS, WINDOW_BYTES = 1024, 1 << 26
 
@@ -40,10 +40,14 @@ class PlannedRequest(Request, kw_only=True):
 class Arrangement(NamedTuple):
     """What the index has found. Rows are counted in the order in which they were added."""
 
-    order: NDArray[np.int32]  # rows that share a prefix are neighbours; the others keep their order
+    places: NDArray[np.int32]  # rows that share a prefix are neighbours; others keep their order
     shared: NDArray[np.float32]
     crowds: NDArray[np.int16]
     groups: NDArray[np.int32]
+
+    @property
+    def order(self) -> NDArray[np.intp]:
+        return self.places.argsort()
 
     def planned(self, row: int, request: Request, first_row: int = 0) -> PlannedRequest:
         """first_row: keeps the groups of different indexes apart"""
@@ -55,13 +59,11 @@ class Arrangement(NamedTuple):
 class PrefixIndex:
     """It sees unchecked requests, and what it finds depends on nothing else."""
 
-    def __init__(self, sampling: Sampling, context: int) -> None:
-        """sampling: the job's; context: the model's own limit"""
-        self._sampling, self._context = sampling, context
+    def __init__(self) -> None:
         self._files = ExitStack()
         self._levels: list[IO[bytes]] = []
-        self._sizes, self._reaches = array("f"), array("f")  # prompt bytes; tokens with the answer
-        self._longest: list[float] = []  # a heap of the furthest reaches, one for each sample
+        self._sizes = array("f")  # of the prompts, in bytes
+        self._answers, self._samples = array("i"), array("h")  # max_tokens and n, or UNSET
         self.bytes = 0
 
     def __len__(self) -> int:
@@ -81,9 +83,16 @@ class PrefixIndex:
             self._levels[level].write(ENTRY.pack(crc, adler, row))
         self.bytes += len(prompt)
         self._sizes.append(len(prompt))
-        self._reaches.append(self._note_reach(request, len(prompt)) if request else 0)
+        self._answers.append(_own(request.max_tokens, MOST_ANSWER) if request else 0)
+        self._samples.append(_own(request.n, MOST_CROWD) if request else 0)
 
-    def finish(self) -> Arrangement:
+    def close(self) -> None:
+        self._files.close()
+
+    def finish(self, sampling: Sampling, context: int) -> Arrangement:
+        """sampling: the job's; context: the model's own limit"""
+        crowds = self._crowds(sampling, context)
+        del self._answers, self._samples
         sizes, rows = np.frombuffer(self._sizes, np.float32), len(self)
         places, groups = np.arange(rows, dtype=np.int32), np.arange(rows, dtype=np.int32)
         saved, counted = np.zeros(rows, np.float32), np.float32(0)
@@ -100,24 +109,18 @@ class PrefixIndex:
                 is_most = (counted < sizes[members] / 2) & (sizes[members] / 2 <= likely)
                 groups[members[is_most]] = members[firsts].repeat(counts)[is_most]
                 places, counted = _gathered(places, members, firsts, counts), likely
-        # A row runs beside those that are at least half as long.
-        longest, reaches = np.sort(self._longest), np.frombuffer(self._reaches, np.float32)
-        crowds = (len(longest) - longest.searchsorted(reaches / 2)).clip(min=1).astype(np.int16)
-        order = places.argsort().astype(np.int32)
-        return Arrangement(order, saved / sizes.clip(min=1), crowds, groups)
+        return Arrangement(places, saved / sizes.clip(min=1), crowds, groups)
 
-    def _note_reach(self, request: Request, prompt_bytes: int) -> float:
-        answer, samples = (
-            own if isinstance(own := getattr(request, name), int) else getattr(self._sampling, name)
-            for name in ("max_tokens", "n")
-        )
-        reach = min(prompt_bytes // TOKEN_BYTES + max(answer, 0), self._context)
-        for _ in range(min(samples, MOST_CROWD)):
-            if len(self._longest) < MOST_CROWD:
-                heapq.heappush(self._longest, reach)
-            elif heapq.heappushpop(self._longest, reach) == reach:
-                break
-        return reach
+    def _crowds(self, sampling: Sampling, context: int) -> NDArray[np.int16]:
+        """A row runs beside the samples that are at least half as long."""
+        answers, samples = np.array(self._answers), np.array(self._samples)
+        answers[answers == UNSET] = _own(sampling.max_tokens, MOST_ANSWER)
+        samples[samples == UNSET] = _own(sampling.n, MOST_CROWD)
+        reaches = np.array(self._sizes) // TOKEN_BYTES + answers.astype(np.float32)
+        reaches = reaches.clip(max=context) * (samples > 0)
+        furthest = reaches.argsort()[-MOST_CROWD:]
+        longest = reaches[furthest].repeat(samples[furthest])[-MOST_CROWD:]
+        return (len(longest) - longest.searchsorted(reaches / 2)).clip(min=1).astype(np.int16)
 
 
 def in_windows(
@@ -126,7 +129,7 @@ def in_windows(
     """For requests that cannot be read twice."""
     unread, first_row = iter(requests), 0
     while True:
-        index, window = PrefixIndex(sampling, context), []
+        index, window = PrefixIndex(), []
         for request in unread:
             index.add(request)
             window.append(request)
@@ -134,10 +137,14 @@ def in_windows(
                 break
         if not window:
             return
-        found = index.finish()
+        found = index.finish(sampling, context)
         for row in found.order.tolist() if reorders else range(len(window)):
             yield found.planned(row, window[row], first_row)
         first_row += len(window)
+
+
+def _own(setting: object, most: int) -> int:
+    return min(max(setting, 0), most) if isinstance(setting, int) else UNSET
 
 
 def _prompt_bytes(request: Request) -> bytes:

@@ -57,8 +57,8 @@ def test_bad_rows_do_not_end_the_job(tmp_path):
     assert stats["output_tokens_per_s"] == pytest.approx(4 / stats["elapsed_s"])
     for words in (
         GPT2,
-        "sparsity never engaged",
-        "100% of the cache",
+        "Rows read: 2 densely; 0 prompt tokens (0%) came from the prefix cache.",
+        "Exact reading was the fastest way here",
         "max_tokens or the context limit: 2",
     ):
         assert words in done.stderr

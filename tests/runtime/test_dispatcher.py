@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from sparsegen.runtime.parallel.replicas.dispatcher import Assignment, Dispatcher
 from sparsegen.runtime.requests.intake import NO_ROW_YET
+from sparsegen.runtime.requests.ordering import PlannedRequest
 from sparsegen.runtime.requests.rows import result_of
+from sparsegen.runtime.scheduler.sequence import Outlook
 from support.engines import load, token_ids
 from support.scaling import numbered
 
@@ -39,6 +41,15 @@ def test_every_row_ends_once_and_only_killers_fail(rows, killers, replicas, acci
     assert sorted(result.line for result in results) == list(range(1, rows + 1))
     assert {result.line for result in results if result.error} == killers & set(range(rows + 1))
     assert deaths <= 2 + 6 * len(killers)
+
+
+def test_a_replica_gets_whole_groups_up_to_a_cap():
+    groups = [0, 0, 0, 3, 4, 4, 4, 4, 4, 4, 10]
+    rows = (PlannedRequest(line=n, outlook=Outlook(group=x)) for n, x in enumerate(groups, 1))
+    dispatcher = Dispatcher(rows, together=4)
+    dealt = [dispatcher.dispatch(Assignment(), room) for room in (0, 1, 2, 1, 9)]
+    expected = [[], [0, 0, 0], [3, 4, 4, 4, 4], [4, 4], [10]]
+    assert [[row.outlook.group for row in rows] for rows in dealt] == expected
 
 
 def test_rows_that_come_late_join_a_running_batch(tiny):

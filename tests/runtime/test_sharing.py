@@ -102,10 +102,10 @@ def test_rows_of_a_group_stay_together_whatever_their_answers(tiny):
 
 
 def arranged(requests):
-    index = ordering.PrefixIndex(Sampling(), context=10**6)
+    index = ordering.PrefixIndex()
     for request in requests:
         index.add(request)
-    return index.finish()
+    return index.finish(Sampling(), context=10**6)
 
 
 @given(st.lists(st.lists(st.sampled_from("ab"), max_size=5), max_size=30), st.booleans())

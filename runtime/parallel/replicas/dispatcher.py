@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from ...errors import RowError
+from ...requests.ordering import PlannedRequest
 from ...requests.rows import Request, Result, failed
 
+MOST_TOGETHER = 256  # a larger group is spread, and each replica computes its prefix
 SUSPECT_GROUPS = 8  # that suspects are split into; each death costs a load of the model
 
 
@@ -24,17 +26,16 @@ class Assignment:
 
 
 class Dispatcher:
-    def __init__(self, requests: Iterable[Request]) -> None:
-        """Each request has its line."""
+    def __init__(self, requests: Iterable[Request], together: int = 1) -> None:
+        """Each request has its line. A group goes to one replica, up to `together` rows."""
+        self._together = together
         self._unread, self._pending = iter(requests), deque[Request]()
         self._suspects = deque[list[Request]]()
         self._deaths = Counter[int]()
 
     @property
     def has_rows(self) -> bool:
-        if not self._pending:
-            self._pending.extend(islice(self._unread, 1))
-        return bool(self._pending or self._suspects)
+        return bool(self._peek() or self._suspects)
 
     def dispatch(self, assignment: Assignment, room: int) -> list[Request]:
         if not assignment.rows:
@@ -42,8 +43,9 @@ class Dispatcher:
         if assignment.is_isolated:
             dispatched = [] if assignment.rows else self._suspects.popleft()
         else:
-            dispatched = [self._pending.popleft() for _ in range(min(room, len(self._pending)))]
-            dispatched += islice(self._unread, room - len(dispatched))
+            dispatched = []
+            while len(dispatched) < room and self._peek():
+                dispatched += self._take_group()
         assignment.rows |= {request.line or 0: request for request in dispatched}
         return dispatched
 
@@ -65,3 +67,19 @@ class Dispatcher:
         groups = min(SUSPECT_GROUPS, len(suspects))
         self._suspects += [suspects[first::groups] for first in range(groups)]
         return []
+
+    def _peek(self) -> Request | None:
+        if not self._pending:
+            self._pending.extend(islice(self._unread, 1))
+        return self._pending[0] if self._pending else None
+
+    def _take_group(self) -> list[Request]:
+        rows = [self._pending.popleft()]
+        group = _group_of(rows[0])
+        while group is not None and len(rows) < self._together and _group_of(self._peek()) == group:
+            rows.append(self._pending.popleft())
+        return rows
+
+
+def _group_of(request: Request | None) -> int | None:
+    return request.outlook.group if isinstance(request, PlannedRequest) else None

@@ -44,7 +44,7 @@ class ReplicaConfig(NamedTuple):
             model=name,
             fingerprint=fingerprint,
             options=replace(options, placement=placement),
-            rows=rows // cluster.replicas,
+            rows=-(-rows // cluster.replicas),
             threads=cluster.threads,
             exchange_s=max(LEAST_EXCHANGE_S, cluster.replicas / MOST_EXCHANGES),
             timeouts=watchdog.TIMEOUTS,

@@ -11,7 +11,7 @@ from ...errors import SetupError, log
 from ...requests.rows import Request, Result, output_tokens
 from ..watchdog import AwakeTimer, HangError
 from .cluster import Cluster
-from .dispatcher import Assignment, Dispatcher
+from .dispatcher import MOST_TOGETHER, Assignment, Dispatcher
 from .messages import ReplicaConfig, Reply
 from .replica import Replica
 
@@ -53,7 +53,10 @@ class ReplicaPool:
         self._load_s, self._elapsed_s = time.perf_counter() - began, 0.0
 
     def generate(self, requests: Iterable[Request]) -> Iterator[Result]:
-        began, dispatcher, replies = time.perf_counter(), Dispatcher(requests), self._replies()
+        shares = self._config.options.capacity.prefix_caching
+        # No group may be more than a replica's part of a small job.
+        dispatcher = Dispatcher(requests, min(MOST_TOGETHER, self._config.rows) if shares else 1)
+        began, replies = time.perf_counter(), self._replies()
         while any(handle.assignment.rows for handle in self._calls.values()) or dispatcher.has_rows:
             handle, reply = next(replies)
             if isinstance(reply, Reply):
