@@ -71,6 +71,8 @@ class Tokenizer:
     @cached_property
     def _anchor(self) -> list[int]:
         """A word, to decode behind where no prompt can serve."""
+        if self._codec.token_to_id("a") is None:  # a vocabulary of whole words may lack it
+            return [next(token for token in range(self.size) if token not in self._special)]
         return self.encode_all(["a"], add_special_tokens=False)[0]
 
     def _spell(self, token: int) -> str:

@@ -16,6 +16,9 @@ from ..worker.runner import PendingStep, Runner
 from .stats import Stats
 
 LOOK_AHEAD_TOKENS = 1 << 22
+TOP_UP_TOKENS = (
+    1 << 19
+)  # between two steps, so that the device works while long prompts are taken in
 LEAST_SHARED = 0.25  # of a row that the stats count as shared
 
 
@@ -71,7 +74,8 @@ class EngineLoop:
     def _take_requests(self) -> Iterator[Result]:
         """Top up the queue; yields the rows that need no step."""
         scheduler = self.scheduler
-        while scheduler.waiting < LOOK_AHEAD and scheduler.waiting_tokens < LOOK_AHEAD_TOKENS:
+        most_tokens = min(scheduler.waiting_tokens + TOP_UP_TOKENS, LOOK_AHEAD_TOKENS)
+        while scheduler.waiting < LOOK_AHEAD and scheduler.waiting_tokens < most_tokens:
             try:
                 row = next(self._rows)
             except StopIteration:

@@ -105,3 +105,19 @@ def test_two_levels_equal_dense_attention(target, shape, op, is_fp8, cap, hopper
     work = PrefixWork(*map(target.ints, columns), parts=999)
     target.kernels.add_prefixes(case.q, kv, work, out, log_sums, case.scale, cap)
     assert_close(out, case.expected(cap=cap), target.half)
+
+
+@on_both_backends
+@pytest.mark.parametrize("lead", [40, 200])
+def test_a_late_key_that_towers_over_the_first_ones(target, lead):
+    def plant(q, keys):
+        q[:] = 1
+        keys[0][150] = lead / 32**0.5
+
+    dtype = torch.bfloat16 if target == GPU else torch.float32
+    case = make_case(target, [200], [1], 2, 1, 32, dtype=dtype, page_size=64, edit=plant)
+    out, log_sums = torch.zeros_like(case.q), torch.full((1, 2), -1e30, device=target.device)
+    item = [0, 2, int(case.queries.request_slots[0]), 0, 192, 0]
+    work = PrefixWork(*map(target.ints, ([1], [item], [0], [0], [0], [1])), parts=1)
+    target.kernels.add_prefixes(case.q, case.kv, work, out, log_sums, case.scale)
+    assert_close(out, case.expected(), dtype)

@@ -121,3 +121,10 @@ def test_a_malformed_token_is_blamed_on_its_file(tmp_path):
     edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={"3": {}})
     with pytest.raises(CheckpointError, match="tokenizer_config"):
         load(byte_level(), tmp_path)
+
+
+def test_a_vocabulary_of_words_needs_no_unknown_token(tmp_path):
+    codec = tokenizers.Tokenizer(tokenizers.models.WordLevel({"up": 0, "down": 1}))
+    codec.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(Checkpoint(str(tmp_path)))
+    assert (tokenizer.continuation([0], [1]), tokenizer.spell(1)) == (" down", " down")

@@ -9,6 +9,7 @@ import yaml
 
 from sparsegen.models.families import parse_config
 from sparsegen.presets import shipped
+from sparsegen.runtime.modes.evict.chores import Compaction
 from sparsegen.runtime.worker.cache_layout import CacheLayout
 from support.checkpoints import edit_json, oracle, oracle_logits
 from support.engines import LOSSLESS, THIN, generate, load, logits_by_prompt, prompts, token_ids
@@ -31,7 +32,9 @@ def poisoned(engine):
     launch = runner.launch
 
     def launch_on_nan(plan):
-        if pages := [page for *_, page in plan.new_pages]:
+        # A compaction still reads the pages that it vacates, before the step writes them.
+        is_compacting = any(isinstance(chore, Compaction) for chore in plan.chores)
+        if not is_compacting and (pages := [page for *_, page in plan.new_pages]):
             with torch.inference_mode(), runner.stream.active():
                 for tensor in runner.cache.memory.values():
                     tensor[:, pages] = torch.nan if tensor.is_floating_point() else 127

@@ -26,6 +26,7 @@ from .cache import (
     tile_descriptors,
 )
 from .softmax import (
+    MOST_WEIGHT,
     absorb_whole,
     empty_softmax,
     finish,
@@ -37,8 +38,6 @@ from .tiles import AttentionTiles, extend_tiles
 
 MAX_SPLITS = 64
 MERGED_PAIRS = 4
-# The largest sum of weights that is trusted; its product with a value still fits in float32.
-MOST_WEIGHT = tl.constexpr(2.0**100)
 
 
 def prefill(

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...layout import PagedKV, PrefixWork, Tiling
 from ..launch import LOG2_E, await_inputs, card_of, ceil_div, launch
 from .cache import Geometry, load_rows, store_rows, tile_descriptors
-from .softmax import absorb_whole, empty_softmax, finish, load_operands, merge_runs
+from .softmax import MOST_WEIGHT, absorb_whole, empty_softmax, finish, load_operands, merge_runs
 from .tiles import prefix_tiles
 
 MERGED_HEADS = 8
@@ -53,7 +53,8 @@ def add_prefixes(
         _attend_prefixes, grid, card,
         q, kv.k, kv.k_scales, kv.v, kv.v_scales, k_tiles, v_tiles, partials, part_sums,
         work.count, work.items, work.member_rows, work.member_parts, kv.table, kv.table.stride(0),
-        scale * LOG2_E.value, ROWS=tiles.rows, KEYS=tiles.keys, geo=geo,
+        scale * LOG2_E.value, HOLD_PEAK=q.dtype != torch.float16,
+        ROWS=tiles.rows, KEYS=tiles.keys, geo=geo,
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
     launch(
@@ -81,6 +82,7 @@ def _attend_prefixes(
     table: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
+    HOLD_PEAK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     geo: tl.constexpr,
@@ -99,18 +101,52 @@ def _attend_prefixes(
         rows = tl.load(member_rows + members, live, other=0).to(tl.int64) * HEADS + heads
         queries = load_operands(q + rows * geo.dim, live, geo)
 
-        softmax, cache = empty_softmax(ROWS, geo), (tensors, pages, head, end)
-        tl.assume(begin // KEYS < end // KEYS)  # or ptxas waits for each matrix instruction in turn
-        for step in range(begin // KEYS, end // KEYS):
-            softmax = absorb_whole(
-                softmax, queries, cache, k_tiles, v_tiles, step * KEYS, scale, False, KEYS, geo
-            )
+        cache, first, stop = (tensors, pages, head, end), begin // KEYS, end // KEYS
+        softmax = empty_softmax(ROWS, geo)
+        if HOLD_PEAK:  # that of the first tile, as in `extend`
+            softmax = _absorb_slowly(softmax, queries, cache, first, first + 1, scale, KEYS, geo)
+        # Were the loop allowed to be empty, ptxas would wait for each matrix instruction in turn.
+        if first + HOLD_PEAK < stop:
+            for step in range(first + HOLD_PEAK, stop):
+                softmax = absorb_whole(
+                    softmax,
+                    queries,
+                    cache,
+                    k_tiles,
+                    v_tiles,
+                    step * KEYS,
+                    scale,
+                    HOLD_PEAK,
+                    KEYS,
+                    geo,
+                )
+        if HOLD_PEAK and tl.max(softmax[1], 0) > MOST_WEIGHT:
+            softmax = empty_softmax(ROWS, geo)
+            softmax = _absorb_slowly(softmax, queries, cache, first, stop, scale, KEYS, geo)
         output, log_sum = finish(softmax, geo)
         parts = tl.load(member_parts + members, live, other=0) + split
         rows = parts.to(tl.int64) * HEADS + heads
         store_rows(partials + rows * geo.value_dim, live, output, geo.value_dim)
         tl.store(part_sums + rows, log_sum, live)
         number += tl.num_programs(0)
+
+
+@triton.jit
+def _absorb_slowly(
+    softmax: tl.tuple,
+    queries: tl.tuple,
+    cache: tl.tuple,
+    first: tl.tensor,
+    stop: tl.tensor,
+    scale: tl.tensor,
+    KEYS: tl.constexpr,
+    geo: tl.constexpr,
+) -> tl.tuple:
+    """With a running peak, and with no pipeline, whose buffers would crowd a program out."""
+    for step in tl.range(first, stop, num_stages=1):
+        start = step * KEYS
+        softmax = absorb_whole(softmax, queries, cache, None, None, start, scale, False, KEYS, geo)
+    return softmax
 
 
 @triton.jit

@@ -11,6 +11,9 @@ from ..launch import dot
 from .cache import FLOOR, capped, load_cached, load_queries, page_row, page_rows
 from .paired import absorb_pairs, joined, split_queries
 
+# The largest sum of weights at a held peak; times a value, it still fits in float32.
+MOST_WEIGHT = tl.constexpr(2.0**100)
+
 
 @triton.jit
 def load_operands(starts: tl.tensor, valid: tl.tensor, geo: tl.constexpr) -> tl.tuple:
