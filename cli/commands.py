@@ -1,5 +1,7 @@
 """The commands of `gen`."""
 
+from typing import Annotated
+
 import typer
 
 from .bench import bench
@@ -16,5 +18,24 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        typer.echo(f"gen (sparsegen) {version('sparsegen')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _gen(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (run, bench, compare, merge, presets):
     app.command()(command)

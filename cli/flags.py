@@ -26,6 +26,7 @@ ReportFile = Annotated[Path | None, Option(metavar="FILE", help="Save the report
 # The flags of every command that runs an engine.
 SHARED: dict[str, Any] = {
     "revision": _flag(str, "Branch, tag or commit on the hub."),
+    "hf_overrides": _flag(str, "Entries to lay over the model's config.json.", metavar="JSON"),
     "dtype": _flag(str, "auto, float32 (or float), float16 (or half) or bfloat16."),
     "device": _flag(str, "auto, cpu, cuda or cuda:N."),
     "backend": _flag(str, "auto (Triton on a GPU, else torch), triton or torch."),
@@ -49,6 +50,7 @@ SHARED: dict[str, Any] = {
     ),
     "chat": _flag(bool, "Send a plain prompt as a user turn.", "--chat"),
     "system": _flag(str, "System message for rows without one; implies --chat."),
+    "chat_template": _flag(Path, "A Jinja template in place of the model's.", metavar="FILE"),
     "date": _flag(str, "The day that a chat template takes for today.", metavar="YYYY-MM-DD"),
     "limit": _flag(int, "Take only the first N rows.", min=0, metavar="N"),
     # Sampling
@@ -65,6 +67,21 @@ SHARED: dict[str, Any] = {
     "seed": _flag(int, "For rows without a seed of their own.  [default: 0]"),
     "stop": _flag(list[str], "End a row at this text; may be repeated."),
     "ignore_eos": _flag(bool, "Go on past end-of-sequence tokens.", "--ignore-eos"),
+    "return_prompt_token_ids": _flag(
+        bool, "Add the prompt's tokens to each result.", "--return-prompt-token-ids"
+    ),
+    # Reasoning and tools
+    "reasoning_parser": _flag(
+        str, "Split reasoning from the answer: auto, or a format's name.", metavar="NAME"
+    ),
+    "thinking_token_budget": _flag(int, "Close the reasoning after this many tokens.", metavar="N"),
+    "reasoning_effort": _flag(str, "For the chat template: none, low, medium or high."),
+    "tools": _flag(Path, "A JSON list of the tools that the model may call.", metavar="FILE"),
+    "tool_choice": _flag(str, "auto, none, required or a tool's name.  [default: auto]"),
+    "tool_call_parser": _flag(str, "The calls' format.  [default: the model's]", metavar="NAME"),
+    "enable_auto_tool_choice": _flag(
+        bool, "Accepted: it always is.", "--enable-auto-tool-choice", hidden=True
+    ),
     # Constraints
     "json_schema": _flag(Path, "Hold each answer to this JSON schema.", metavar="FILE"),
     "regex": _flag(str, "Hold each answer to this regular expression.", metavar="PATTERN"),
@@ -105,7 +122,7 @@ SHARED: dict[str, Any] = {
 }
 
 
-FILE_FLAGS = ("json_schema",)  # the setting is the file's text
+FILE_FLAGS = ("json_schema", "tools", "chat_template")  # the setting is the file's text
 
 
 def with_shared(command: Callable[..., None]) -> Callable[..., None]:

@@ -21,14 +21,19 @@ SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 PROBES, PROBE_BYTES = 1024, 16 << 10
 DOWNLOAD_THREADS = 8
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, overrides: dict[str, Any] | None = None
+    ) -> None:
+        """overrides: laid over config.json"""
         self.name = name
         self.revision = revision
+        self._overrides = overrides
         self._folder = Path(name).expanduser()
 
     @property
@@ -58,6 +63,8 @@ class Checkpoint:
             raise CheckpointError(f"{filename} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise CheckpointError(f"{filename} does not hold a JSON object")
+        if filename == "config.json" and self._overrides:
+            return _overridden(content, self._overrides)
         return content
 
     def tokenizer_settings(self) -> dict[str, Any]:
@@ -94,3 +101,21 @@ class Checkpoint:
         from .hub import Snapshot  # slow to import, and a folder needs none of it
 
         return Snapshot(self.name, self.revision)
+
+
+def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """An entry is replaced whole. A wrapper's `text_config` is kept, and takes the entries too."""
+    changed = config | overrides
+    inner, own = config.get("text_config"), overrides.get("text_config") or {}
+    if isinstance(inner, dict) and isinstance(own, dict):
+        for_both = {name: value for name, value in overrides.items() if name != "text_config"}
+        changed["text_config"] = _overridden(inner, for_both | own)
+    # transformers 5 saves in `rope_parameters` what model cards and users set beside it.
+    if isinstance(rope := config.get("rope_parameters"), dict) and "rope_theta" in rope:
+        kept = {key: changed.get(key, rope[key]) for key in ROPE_BASICS if key in rope}
+        changed |= kept
+        if "rope_parameters" not in overrides:
+            changed["rope_parameters"] = kept if "rope_scaling" in overrides else rope | kept
+    if "rope_parameters" in overrides and "rope_scaling" not in overrides:
+        changed.pop("rope_scaling", None)
+    return changed

@@ -37,3 +37,11 @@ def tiny(tmp_path_factory):
     from support.checkpoints import save_tiny
 
     return cache(lambda name: save_tiny(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def speaker(tmp_path_factory):
+    """From whether its markers are tokens to the folder of a model for `support.scripted`."""
+    from support.scripted import save_scripted
+
+    return cache(lambda has_markers: save_scripted(tmp_path_factory.mktemp("speaker"), has_markers))

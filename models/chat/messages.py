@@ -1,6 +1,8 @@
 """Messages as OpenAI's API takes them, turned into what templates expect. vLLM does the same."""
 
 import json
+import re
+from hashlib import blake2b
 from typing import Any
 
 from ..errors import TemplateError
@@ -11,6 +13,23 @@ Message = dict[str, Any]
 def without_developer(messages: list[Message]) -> list[Message]:
     return [
         message | {"role": "system"} if message.get("role") == "developer" else message
+        for message in messages
+    ]
+
+
+def with_short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates take only ids of nine letters and digits."""
+
+    def shortened(entry: Any, key: str) -> Any:
+        given = entry.get(key) if isinstance(entry, dict) else None
+        if not isinstance(given, str) or re.fullmatch("[A-Za-z0-9]{9}", given):
+            return entry
+        return entry | {key: blake2b(given.encode()).hexdigest()[:9]}
+
+    return [
+        message | {"tool_calls": [shortened(call, "id") for call in _calls(message)]}
+        if _calls(message)
+        else shortened(message, "tool_call_id")
         for message in messages
     ]
 
@@ -28,6 +47,11 @@ def called_names(messages: list[Message]) -> list[str]:
 def _for_templates(number: int, message: Message) -> Message:
     if message.get("content") is None:
         message = message | {"content": ""}
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        # Families differ in its name. gpt-oss refuses it beside both a call and content.
+        names = ["reasoning", "reasoning_content"]
+        names += [] if message["content"] and _calls(message) else ["thinking"]
+        message = dict.fromkeys(names, reasoning) | message
     if calls := _calls(message):
         return message | {"tool_calls": [_with_arguments(number, call) for call in calls]}
     if message.get("tool_calls") == []:  # templates test for the key

@@ -1,7 +1,7 @@
 """Text to token ids and back, by the checkpoint's tokenizer.json."""
 
 import re
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import islice
 
 from ..chat import ChatTemplate
@@ -25,10 +25,12 @@ class Tokenizer:
         self.size: int = max(self._codec.get_vocab().values()) + 1
         self.end_token = self._codec.token_to_id(self.template.special_tokens.get("eos_token", ""))
         added = self._codec.get_added_tokens_decoder().items()
+        self.added_ids = {token.content: token_id for token_id, token in added}
         # Those that a result's text leaves out, by their own text.
         self.special_ids = {token.content: token_id for token_id, token in added if token.special}
         self._special = frozenset(self.special_ids.values())
         self.spell, self.text_bytes = cache(self._spell), cache(self._text_bytes)
+        self.encode_marker = lru_cache(maxsize=256)(self._encode_marker)
         decoder = self._codec.decoder
         self._is_byte_level = decoder is not None and decoder.decode(["a", "Ġ", "b"]) == "a b"
         self._has_byte_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"
@@ -47,14 +49,22 @@ class Tokenizer:
         before, whole, alone = self.encode_all([context, context + text, text], False)
         return whole[len(before) :] if whole[: len(before)] == before else alone
 
-    def continuation(self, prompt: list[int], tokens: list[int]) -> str:
-        """The text that `tokens` add to `prompt`, without special tokens."""
+    def continuation(
+        self, prompt: list[int], tokens: list[int], keeps_special: bool = False
+    ) -> str:
+        """The text that `tokens` add to `prompt`."""
+        decode, skips = self._codec.decode, not keeps_special
         for context in (self._context(prompt), self._anchor):
-            before, whole = self._codec.decode(context), self._codec.decode(context + tokens)
+            before, whole = decode(context, skips), decode(context + tokens, skips)
             # Else stray bytes have spoilt the context's last character.
             if whole.startswith(before):
                 return whole[len(before) :]
-        return self._codec.decode(tokens)
+        return decode(tokens, skips)
+
+    def special_among(self, tokens: list[int]) -> str:
+        """A pattern for the texts of those that are special."""
+        texts = filter(None, map(self._codec.id_to_token, self._special.intersection(tokens)))
+        return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token stands for, special or not. It may be a part of a character."""
@@ -74,6 +84,11 @@ class Tokenizer:
         if self._codec.token_to_id("a") is None:  # a vocabulary of whole words may lack it
             return [next(token for token in range(self.size) if token not in self._special)]
         return self.encode_all(["a"], add_special_tokens=False)[0]
+
+    def _encode_marker(self, text: str) -> list[int]:
+        """As within a text, where no space is put before it."""
+        before, whole, alone = self.encode_all(["\n", "\n" + text, text], False)
+        return whole[len(before) :] if whole[: len(before)] == before else alone
 
     def _spell(self, token: int) -> str:
         """One token's text, special or not, with any leading space."""

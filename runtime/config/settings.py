@@ -15,6 +15,7 @@ Bias = Annotated[float, Meta(ge=-1e9, le=1e9)]
 MOST_TOP_LOGPROBS = 20  # the likeliest tokens that are reported beside a logprob
 TopCount = Annotated[int, Meta(ge=0, le=MOST_TOP_LOGPROBS)]
 Mode = Literal["auto", "dense", "sparse", "lossless", "evict"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 CONSTRAINT_FIELDS = ("response_format", "structured_outputs")
 # In tokens. Each is cut to a quarter of a budget that is smaller than four of it.
 USUAL_INTERVAL, USUAL_WINDOW = 128, 32
@@ -52,9 +53,22 @@ class Sampling(Settings, frozen=True):
     prompt_logprobs: TopCount | None = None
     response_format: dict[str, Any] = {}
     structured_outputs: dict[str, Any] = {}
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=1024)] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    tool_call_parser: str = "auto"
+    reasoning_parser: str | None = None  # None: `auto`, but only for rows that need one
+    thinking_token_budget: Annotated[int, Meta(ge=-1, lt=2**31)] = -1  # -1 is off
+    reasoning_effort: Effort | None = None
+    chat_template: Annotated[str, Meta(pattern=r"\S")] | None = None  # None is the model's
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
+    add_special_tokens: bool | None = None  # None: to a plain prompt, and not to messages
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, lt=2**31)] = 0  # 0 is off; -1: what fits
+    truncation_side: Literal["left", "right"] = "left"  # that loses tokens
+    skip_special_tokens: bool = True
+    echo: bool = False
+    return_prompt_token_ids: bool = False
     date: str | None = None  # a chat template's today, as YYYY-MM-DD; None is the clock's
 
     def __post_init__(self) -> None:
@@ -70,6 +84,12 @@ class Sampling(Settings, frozen=True):
             return self.updated(fields)
         own = {name: fields[name] or {} for name in CONSTRAINT_FIELDS}
         return self.updated(fields | own)
+
+    @property
+    def asks_for_more_than_text(self) -> bool:
+        shapes = self.response_format or self.structured_outputs or self.tools or self.echo
+        reasons = self.reasoning_parser or self.reasoning_effort or self.thinking_token_budget >= 0
+        return bool(shapes or reasons or not self.skip_special_tokens)
 
     @property
     def stop_strings(self) -> list[str]:
@@ -149,6 +169,7 @@ class Capacity(Settings, frozen=True):
 
 class Placement(Settings, frozen=True):
     revision: str | None = None
+    hf_overrides: dict[str, Any] = {}  # laid over config.json
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     backend: Literal["auto", "triton", "torch"] = "auto"

@@ -8,7 +8,13 @@ from ..errors import SetupError, log
 
 DTYPES = {"half": "float16", "float": "float32"}
 CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choice": "choice"}
-SPELLINGS = {*CONSTRAINTS, "enable_prefix_caching", "no_prefix_caching", "trust_remote_code"}
+SPELLINGS = {
+    *CONSTRAINTS,
+    "enable_prefix_caching",
+    "no_prefix_caching",
+    "trust_remote_code",
+    "enable_auto_tool_choice",
+}
 
 
 def usual_settings(given: dict[str, Any]) -> dict[str, Any]:
@@ -27,6 +33,8 @@ def usual_settings(given: dict[str, Any]) -> dict[str, Any]:
     for name in ("json_schema", "tools", "hf_overrides"):
         if isinstance(settings.get(name), str):
             settings[name] = _decoded(name, settings[name])
+    if isinstance(choice := settings.get("tool_choice"), str) and choice.startswith("{"):
+        settings["tool_choice"] = _decoded("tool_choice", choice)
     constraints = [*CONSTRAINTS, "structured_outputs", "response_format"]
     if len(chosen := [name for name in constraints if name in settings]) > 1:
         raise SetupError(f"a job takes one constraint, but got {' and '.join(map(_flag, chosen))}")

@@ -98,7 +98,7 @@ class EngineLoop:
     def _guide(self, step: Step, pending: PendingStep) -> None:
         live = ((span.slot, self._live.get(sequence)) for sequence, span in step.samplers)
         guides = {slot: row[1].guide for slot, row in live if row and row[1].guide}
-        self._runner.guide(pending, list(guides), self._intake.grammars.masks([*guides.values()]))
+        self._runner.guide(pending, list(guides), self._intake.guides.masks([*guides.values()]))
 
     def _collect(self, step: Step, pending: PendingStep) -> list[Result]:
         results, stats, sampled = [], self._stats, self._runner.collect(pending)

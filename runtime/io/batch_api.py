@@ -27,6 +27,7 @@ class Call(NamedTuple):
     body_names: tuple[str, ...] = ()
     prompts: int = 1
     echoed: tuple[Prompt, ...] = ()  # with `echo`, each prompt
+    hides_prompt_ids: bool = False  # which only the echo has asked for
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> Self:
@@ -40,13 +41,15 @@ class Call(NamedTuple):
         """The call that makes these requests. An echo with logprobs has them score the prompt."""
         if not echoes:
             return self._replace(prompts=len(requests))
+        hides = not requests[0].return_prompt_token_ids
         for request in requests:
+            request.echo, request.return_prompt_token_ids = False, True
             if request.messages:
                 raise RowError("unsupported", "echo needs a plain prompt, and no --chat")
             if request.logprobs is not None:
                 request.prompt_logprobs = max(request.logprobs, request.prompt_logprobs or 0)
         echoed = tuple(request.prompt or request.prompt_token_ids or "" for request in requests)
-        return self._replace(prompts=len(requests), echoed=echoed)
+        return self._replace(prompts=len(requests), echoed=echoed, hides_prompt_ids=hides)
 
     def answer(self, results: list[Result], model: "Outline") -> dict[str, Any]:
         """Ids come from the line number and `created` is 0, so a rerun gives the same bytes."""
@@ -75,19 +78,28 @@ class Call(NamedTuple):
             },
         }
         if len(results) == 1:
-            body |= _prompt_scores(results[0])
+            body |= self._of_prompt(results[0])
         response = {"status_code": 200, "request_id": f"req_{line}", "body": body}
         return envelope | {"response": response, "error": None} | meta
 
     def _choices(self, index: int, result: Result, tokenizer: "Tokenizer") -> list[dict[str, Any]]:
         echo = _echo(self.echoed[index], result, tokenizer) if self.echoed else None
-        scores = _prompt_scores(result) if self.prompts > 1 else {}
+        scores = self._of_prompt(result) if self.prompts > 1 else {}
         return [
             (_chat(sample, tokenizer) if self.is_chat else _text(sample, echo, tokenizer))
-            | {"finish_reason": sample.finish_reason}
+            | {"finish_reason": self._finish_reason(sample)}
             | scores
             for sample in result.samples or [result]
         ]
+
+    def _finish_reason(self, sample: Sample | Result) -> str | None:
+        """A completion has only text, in which any calls stay."""
+        return sample.finish_reason if self.is_chat or sample.finish_reason == "length" else "stop"
+
+    def _of_prompt(self, result: Result) -> dict[str, Any]:
+        names = ["prompt_logprobs", "prompt_top_logprobs"]
+        names += [] if self.hides_prompt_ids else ["prompt_token_ids"]
+        return {name: value for name in names if (value := getattr(result, name))}
 
 
 def body_of(row: dict[str, Any]) -> dict[str, Any]:
@@ -125,16 +137,13 @@ def _url(row: dict[str, Any]) -> str:
     return str(row.get("url") or "").strip().lower().rstrip("/")
 
 
-def _prompt_scores(result: Result) -> dict[str, Any]:
-    names = ("prompt_logprobs", "prompt_top_logprobs")
-    return {name: scores for name in names if (scores := getattr(result, name))}
-
-
 def _echo(prompt: Prompt, result: Result, tokenizer: "Tokenizer") -> Scored:
-    """The prompt as it was fed, which is its end if it was truncated."""
-    tokens = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-    fed = tokens[-result.prompt_tokens :]
-    text = prompt if isinstance(prompt, str) and fed == tokens else tokenizer.continuation([], fed)
+    """The prompt as it was fed, which is a part of it if it was truncated."""
+    fed = result.prompt_token_ids or []
+    is_whole = isinstance(prompt, str) and any(
+        fed == tokenizer.encode_all([prompt], adds_special)[0] for adds_special in (True, False)
+    )
+    text = str(prompt) if is_whole else tokenizer.continuation([], fed)
     return Scored(text, fed, result.prompt_logprobs, result.prompt_top_logprobs)
 
 
@@ -144,7 +153,10 @@ def _scored(sample: Sample | Result) -> Scored:
 
 def _chat(sample: Sample | Result, tokenizer: "Tokenizer") -> dict[str, Any]:
     logprobs = None if sample.logprobs is None else chat_logprobs(_scored(sample), tokenizer)
-    return {"message": {"role": "assistant", "content": sample.text}, "logprobs": logprobs}
+    parts = {name: part for name in ("reasoning", "tool_calls") if (part := getattr(sample, name))}
+    content = sample.text if sample.content is None else sample.content
+    message = {"role": "assistant", "content": content if content or not parts else None}
+    return {"message": message | parts, "logprobs": logprobs}
 
 
 def _text(sample: Sample | Result, echo: Scored | None, tokenizer: "Tokenizer") -> dict[str, Any]:

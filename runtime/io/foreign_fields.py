@@ -2,39 +2,6 @@
 
 from typing import Any, NamedTuple
 
-# These fail their row, unless they have this value, at which they do nothing.
-REFUSED: dict[str, Any] = {
-    "add_generation_prompt": True,
-    "allowed_token_ids": None,
-    "bad_words": [],
-    "best_of": 1,
-    "echo": False,
-    "guided_choice": None,
-    "guided_grammar": None,
-    "guided_json": None,
-    "guided_regex": None,
-    "include_stop_str_in_output": False,
-    "length_penalty": 1,
-    "skip_special_tokens": True,
-    "structured_outputs": None,
-    "tools": [],
-    "use_beam_search": False,
-}
-# In a plain row these names may be a data set's own, so they are refused only in a Batch body.
-REFUSED_IN_BODY: dict[str, Any] = REFUSED | {
-    "audio": None,
-    "function_call": "none",
-    "functions": [],
-    "modalities": ["text"],
-    "moderation": None,
-    "reasoning_effort": None,
-    "stream": False,
-    "suffix": None,
-    "tool_choice": "none",
-    "verbosity": None,
-    "web_search_options": None,
-}
-
 
 class Copied(NamedTuple):
     """A field that goes to `meta` like the user's own, but with a warning."""
@@ -45,9 +12,9 @@ class Copied(NamedTuple):
 
 _LIFT = Copied("move its fields up beside the prompt")
 _SCHEMA = Copied("for JSON, give a schema in response_format")
-_PATTERN = Copied("response_format can hold a JSON string to a schema's pattern or enum")
+_PATTERN = Copied("give it in structured_outputs, or pass --regex")
 _ADAPTER = Copied("merge the adapter into the checkpoint, and pass that with -m")
-_TOOLS = Copied("describe the tools in the prompt, and shape the call with response_format", "none")
+_TOOLS = Copied("give tools, and with them tool_choice", "none")
 _TEXT_ONLY = Copied("only text and token ids can be fed")
 _TOKEN_IDS = Copied("a plain row's result has token_ids, and top_logprobs has each token_id", False)
 _NO_PROMPT = Copied("results do not repeat the prompt; keep a copy in a field of your own", False)
@@ -62,7 +29,7 @@ COPIED: dict[str, Copied] = {
     "generation_config": _LIFT,
     "sampling_params": _LIFT,
     # Constraints and tools
-    "ebnf": _SCHEMA,
+    "ebnf": Copied("give it in structured_outputs, as grammar"),
     "function_call": _TOOLS,
     "functions": _TOOLS,
     "guided_whitespace_pattern": Copied("the white space of JSON output is fixed"),
@@ -72,15 +39,11 @@ COPIED: dict[str, Copied] = {
     "tool_choice": _TOOLS,
     "web_search_options": Copied("put what the model should know in the prompt"),
     # The prompt
-    "add_special_tokens": Copied(
-        "a plain prompt gets them and messages do not; give prompt_token_ids to choose"
-    ),
-    "chat_template": Copied("render the text yourself, and give it as the prompt"),
+    "chat_template": Copied("pass --chat-template; only a Batch body may have its own"),
     "documents": Copied("put it in chat_template_kwargs, if the template takes documents"),
     "enable_thinking": Copied("put it in chat_template_kwargs"),
     "input_ids": Copied("give prompt_token_ids, or pass --prompt-field input_ids"),
     "suffix": Copied("write the model's fill-in-the-middle tokens into the prompt"),
-    "truncation_side": Copied("truncate_prompt_tokens keeps the prompt's end", "left"),
     "audio_data": _TEXT_ONLY,
     "image_data": _TEXT_ONLY,
     "input_embeds": _TEXT_ONLY,
@@ -88,10 +51,9 @@ COPIED: dict[str, Copied] = {
     "prompt_embeds": _TEXT_ONLY,
     "video_data": _TEXT_ONLY,
     # Reasoning
-    "include_reasoning": Copied("the text holds the whole output", True),
-    "reasoning_effort": Copied("put it in chat_template_kwargs, if the template takes it"),
-    "separate_reasoning": Copied("the text holds the whole output", False),
-    "thinking_token_budget": Copied("max_tokens limits reasoning and answer together", -1),
+    "include_reasoning": Copied("--reasoning-parser leaves it out of content", True),
+    "reasoning_effort": Copied("pass --reasoning-effort, or put it in chat_template_kwargs"),
+    "separate_reasoning": Copied("pass --reasoning-parser auto", False),
     # Adapters
     "lora_name": _ADAPTER,
     "lora_path": _ADAPTER,
@@ -121,13 +83,12 @@ COPIED: dict[str, Copied] = {
     "return_hidden_states": _NO_INTERNALS,
     "return_logprob": Copied("set logprobs", False),
     "return_prompt_text": _NO_PROMPT,
-    "return_prompt_token_ids": _NO_PROMPT,
     "return_routed_experts": _NO_INTERNALS,
     "return_sampling_mask": _NO_INTERNALS,
     "return_token_ids": _TOKEN_IDS,
     "return_tokens_as_token_ids": _TOKEN_IDS,
     "score_continuations": Copied("score each as a prompt, with prompt_logprobs and max_tokens 0"),
-    "spaces_between_special_tokens": Copied("the text has no special tokens", True),
+    "spaces_between_special_tokens": Copied("none are ever added", True),
     "top_logprobs_num": Copied("name it logprobs", 0),
 }
 
@@ -140,7 +101,6 @@ SERVING = frozenset(
         "extra_key",
         "kv_transfer_params",
         "metadata",
-        "parallel_tool_calls",
         "prediction",
         "priority",
         "prompt_cache_key",
@@ -159,8 +119,3 @@ SERVING = frozenset(
         "user",
     }
 )
-
-
-def is_same(value: Any, usual: Any) -> bool:
-    """A number or a boolean may come in a string."""
-    return value == usual or str(value).strip().lower() == str(usual).lower()

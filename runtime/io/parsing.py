@@ -3,11 +3,12 @@
 from typing import Any
 
 from ..errors import RowError, SetupError
+from ..requests.fields import LENGTH_FIELDS, USUAL
 from ..requests.rows import Request, Result, failed
 from .batch_api import Call
 from .forms import PLAIN, Parsed
 from .readers import RowReader
-from .reading import LENGTH_FIELDS, Reading, has_prompt, is_call, lacks_prompt, parse_row
+from .reading import Reading, has_prompt, is_call, lacks_prompt, parse_row
 
 OTHER_LENGTHS = frozenset(LENGTH_FIELDS) - {"max_tokens"}
 
@@ -15,6 +16,7 @@ OTHER_LENGTHS = frozenset(LENGTH_FIELDS) - {"max_tokens"}
 class RowParser:
     def __init__(self, reader: RowReader, reading: Reading) -> None:
         self._reader, self._reading = reader, reading
+        self.dialect = USUAL  # until the job is known
         self._has_prompt = self._is_batch = False  # as the first row with a prompt tells
         self._names: list[str] | None = None  # of the first row that has fields
         self._why_no_rows = ""
@@ -26,7 +28,7 @@ class RowParser:
         except RowError as error:
             parts = [Parsed(failed(Request(line=line), error), PLAIN)]
         else:
-            parts = parse_row(line, fields, self._reading, self._reader.has_options)
+            parts = parse_row(line, fields, self._reading, self._reader.has_options, self.dialect)
         if self._is_batch and parts[0].form is PLAIN and isinstance(parts[0].row, Result):
             return [Parsed(parts[0].row, Call())]  # among Batch lines it gets a Batch answer too
         return parts

@@ -3,31 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import msgspec
-
-from ..config.settings import explain
 from ..errors import RowError
+from ..requests.fields import PROMPT_FIELDS, USUAL, Dialect, Names, converted, is_same, options_of
 from ..requests.rows import Request, failed, usual_role
 from .batch_api import Call, body_of, prompts_of
-from .foreign_fields import REFUSED, REFUSED_IN_BODY, is_same
 from .forms import PLAIN, PROMPT_STRIDE, Parsed
 
-FIELDS = frozenset(Request.__struct_fields__) - {
-    "line",
-    "meta",
-    "tool_choice",
-    "parallel_tool_calls",
-    "thinking_token_budget",
-    "reasoning_effort",
-    "chat_template",
-    "add_special_tokens",
-    "truncation_side",
-    "return_prompt_token_ids",
-}
-PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-TEXT_FIELDS = ("id", "prompt", "stop")  # white space counts in these
-LENGTH_FIELDS = ("max_tokens", "max_new_tokens", "max_completion_tokens")
-OPTIONS = FIELDS.union(LENGTH_FIELDS, REFUSED, ["top_logprobs"])
+NO_OPTIONS = Names(frozenset(["id", *PROMPT_FIELDS]), {})
 
 
 @dataclass(frozen=True)
@@ -40,15 +22,20 @@ class Reading:
 
 
 def parse_row(
-    line: int, row: dict[str, Any], reading: Reading, has_options: bool = True
+    line: int,
+    row: dict[str, Any],
+    reading: Reading,
+    has_options: bool = True,
+    dialect: Dialect = USUAL,
 ) -> list[Parsed]:
     """One for each of its prompts, or one that says why it cannot run."""
     if has_options and is_call(row, reading):
-        return _parse_call(line, row, replace(reading, prompt_field="prompt"))
-    known = OPTIONS if has_options else frozenset(["id", *PROMPT_FIELDS])
+        return _parse_call(line, row, replace(reading, prompt_field="prompt"), dialect.body)
+    names = dialect.row_with_tools if row.get("tools") else dialect.row
+    known, refused = names if has_options else NO_OPTIONS
     request, fields = _split(line, row, known | {reading.prompt_field})
     try:
-        return [Parsed(_request(request, fields, reading, REFUSED), PLAIN)]
+        return [Parsed(_request(request, fields, reading, refused), PLAIN)]
     except RowError as error:
         return [Parsed(failed(request, error), PLAIN)]
 
@@ -69,16 +56,16 @@ def lacks_prompt(fields: list[str], reading: Reading) -> str:
     return f"{found}, but no {reading.prompt_field}; name the prompt's field with --prompt-field"
 
 
-def _parse_call(line: int, row: dict[str, Any], reading: Reading) -> list[Parsed]:
+def _parse_call(line: int, row: dict[str, Any], reading: Reading, names: Names) -> list[Parsed]:
     call, bare = Call.of(row), Request(line=line)
     try:
-        bare, fields = _split(line, body_of(row), OPTIONS.union(REFUSED_IN_BODY))
+        bare, fields = _split(line, body_of(row), names.options)
         echoes = not call.is_chat and is_same(fields.get("echo"), True)
         if echoes:
             del fields["echo"]
         prompts = [fields.get("prompt")] if call.is_chat else prompts_of(fields.get("prompt"))
         requests = [
-            _request(bare, fields | {"prompt": prompt}, reading, REFUSED_IN_BODY)
+            _request(bare, fields | {"prompt": prompt}, reading, names.refused)
             for prompt in prompts
         ]
         for index, request in enumerate(requests):
@@ -120,52 +107,11 @@ def _prompt_form(prompt: Any) -> str:
     return "messages" if isinstance(prompt[0], dict) else "prompt_token_ids"
 
 
-def _options(row: dict[str, Any], reading: Reading, refused: dict[str, Any]) -> dict[str, Any]:
-    options = {}
-    for name, value in row.items():
-        if isinstance(value, str) and name not in TEXT_FIELDS:
-            value = value.strip()
-        # A table's empty cell is unset, like null.
-        if value not in (None, "") and name not in (*PROMPT_FIELDS, reading.prompt_field):
-            options[name] = value
-    if "add_generation_prompt" in options and is_same(options.get("continue_final_message"), True):
-        del options["add_generation_prompt"]  # vLLM wants it false then, and here it is
-    for name in sorted(options.keys() & refused.keys()):
-        if not is_same(options[name], refused[name]):
-            raise RowError("unsupported", f"{name} is not supported; remove it from the row")
-    if lengths := [_whole(name, options[name]) for name in LENGTH_FIELDS if name in options]:
-        if len(set(lengths)) > 1:
-            raise RowError("invalid_request", "max_tokens is given twice, with different values")
-        options["max_tokens"] = lengths[0]
-    options["logprobs"] = _logprobs(options.get("logprobs"), options.get("top_logprobs"))
-    return {name: value for name, value in options.items() if name in FIELDS}
-
-
-def _logprobs(wanted: Any, top: Any) -> Any:
-    """The chat API splits `logprobs: K` into `logprobs: true` and `top_logprobs: K`."""
-    switch, top_count = str(wanted).lower(), 0 if top is None else _whole("top_logprobs", top)
-    if switch == "true":
-        return top_count
-    if top_count:
-        raise RowError("invalid_request", "top_logprobs needs logprobs to be true")
-    return None if switch == "false" else wanted
-
-
-def _whole(name: str, value: Any) -> int:
-    try:
-        return msgspec.convert(value, int, strict=False)
-    except msgspec.ValidationError as error:
-        raise RowError("invalid_request", f"{name}: {error}") from None
-
-
 def _request(
     bare: Request, row: dict[str, Any], reading: Reading, refused: dict[str, Any]
 ) -> Request:
-    fields = _prompt(row, reading, bare.meta) | _options(row, reading, refused)
-    try:
-        request = msgspec.convert(fields, Request, strict=False)
-    except msgspec.ValidationError as error:
-        raise RowError("invalid_request", explain(error)) from None
+    prompt = _prompt(row, reading, bare.meta)
+    request = converted(prompt | options_of(row, refused, reading.prompt_field))
     request.line, request.meta = bare.line, bare.meta
     if request.prompt and not request.messages and (reading.chat or reading.system is not None):
         request.prompt, request.messages = None, [{"role": "user", "content": request.prompt}]

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from ..config.settings import Sampling
 from ..errors import log
+from ..requests.fields import USUAL, is_same
 from ..requests.rows import Request, Result
 from .batch_api import Call
-from .foreign_fields import COPIED, SERVING, is_same
+from .foreign_fields import COPIED, SERVING
 from .forms import Parsed, input_line
 from .json_lines import shown
-from .reading import OPTIONS
+
+OPTIONS = USUAL.row_with_tools.options
 
 # A row's field names may all be its own, such as ids, and each costs a search and perhaps a line.
 MOST_NAMES, MOST_NAME_LENGTH, MOST_UNKNOWN = 4096, 40, 20

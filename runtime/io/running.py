@@ -20,12 +20,13 @@ from ..modes.table import settle_mode
 from ..parallel.replicas.cluster import Cluster
 from ..parallel.replicas.messages import ReplicaConfig
 from ..parallel.replicas.pool import ReplicaPool
+from ..requests.fields import OF_FORMAT_1, USUAL, WITH_TOOLS, Dialect
 from ..requests.intake import Intake
 from ..requests.rows import Request, Result, is_cut_off, output_tokens
 from .batch_api import first_failure
 from .destination import Destination
 from .forms import Form, input_line
-from .identity import Identity, identify
+from .identity import Identity, began_in_format_1, identify
 from .inheritance import inherit
 from .job import Job, Observer, Outcome, Status
 from .json_lines import encode
@@ -72,6 +73,7 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
         options = _with_date(options, identity["date"])
         intake = Intake(outline, options)
         source.warnings = _warnings(job, outline)
+        source.read_as(OF_FORMAT_1 if began_in_format_1(identity) else _dialect(options))
         progress.resume(identity, source, intake)
         source.plan(intake.sampling, outline.config.context, options.capacity.prefix_caching)
 
@@ -90,6 +92,7 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
 def load_and_survey(job: Job, source: Source, observer: Observer) -> Survey:
     outline = read_outline(job.model, job.options.placement)
     source.warnings = _warnings(job, outline)
+    source.read_as(_dialect(job.options))
     return survey(
         source, outline, job.options, lambda bad: observer.on_row(input_line(bad), bad.error)
     )
@@ -166,6 +169,10 @@ def _fingerprint(outline: Outline) -> str:
 def _with_date(options: Options, day: str) -> Options:
     """One day for the whole job, so that neither midnight nor a replica's clock moves it."""
     return msgspec.structs.replace(options, sampling=options.sampling | {"date": day})
+
+
+def _dialect(options: Options) -> Dialect:
+    return WITH_TOOLS if options.sampling.get("tools") else USUAL
 
 
 def _warnings(job: Job, outline: Outline) -> RowWarnings:

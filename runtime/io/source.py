@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 from ..config.settings import Sampling
 from ..errors import SetupError, log
+from ..requests.fields import Dialect
 from ..requests.rows import Request, Result
 from .forms import Parsed
 from .parsing import RowParser
@@ -86,6 +87,9 @@ class Source:
         """Among this job's rows, from 0. None if the line has no row, or another shard's."""
         row = self.lines.row_at(line)
         return None if row is None or row not in self._own_rows else self._own_rows.index(row)
+
+    def read_as(self, dialect: Dialect) -> None:
+        self._parser.dialect = dialect
 
     def plan(self, sampling: Sampling, context: int, reorders: bool) -> None:
         """From now on, `rows` gives planned requests, in the order in which they should run."""

@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from ...models.chat.formats import CallFormat
 from ..config.settings import Sampling
 from ..errors import RowError
 
@@ -14,6 +15,25 @@ class Constraint(NamedTuple):
     field: str  # that asked for it, and the code of its errors
     kind: Literal["json", "regex", "choice", "grammar"]
     source: bytes  # the schema, pattern, choices or grammar, as JSON
+
+
+class Calls(NamedTuple):
+    form: CallFormat
+    tools: bytes  # the schemas of their parameters by name, as JSON
+    is_parallel: bool
+
+
+class Answer(NamedTuple):
+    """All that decides a grammar: a constrained answer, calls of tools, or either."""
+
+    constraint: Constraint | None
+    calls: Calls | None = None
+    opener: str = ""  # before a constrained answer
+    has_gap: bool = False  # line feeds may come first, as they do after reasoning
+
+    @property
+    def field(self) -> str:
+        return self.constraint.field if self.constraint else "tool_choice"
 
 
 def constraint_of(sampling: Sampling) -> Constraint | None:

@@ -7,6 +7,18 @@ from ..errors import RowError, SetupError, log
 LONGEST_MESSAGE = 1000
 
 
+class Warnings:
+    """Of what rows ask for in vain. They would be alike for most rows of a job."""
+
+    def __init__(self, are_shown: bool = True) -> None:
+        self._given, self._are_shown = set[str](), are_shown
+
+    def once(self, text: str) -> None:
+        if self._are_shown and text not in self._given:
+            self._given.add(text)
+            log.warning("%s", text)
+
+
 def row_error(error: BaseException) -> RowError:
     """Raises again what concerns the whole job, such as Ctrl-C.
 

@@ -20,7 +20,8 @@ from .rows import Request, Result, failed, result_of
 from .stops import special_stop_tokens
 
 if TYPE_CHECKING:
-    from .grammar import Guide
+    from .guides import Guide
+    from .replies import Reply
 
 
 class Generation:
@@ -29,6 +30,7 @@ class Generation:
         request: Request,
         sampling: Sampling,
         prompt: list[int],
+        reply: "Reply | None",
         guides: "list[Guide] | None",
         outline: Outline,
         max_len: int,
@@ -37,6 +39,7 @@ class Generation:
         """Raises RowError for a request that cannot be served."""
         cache_tokens, longest_prompt = room
         self.request, self.prompt = request, prompt
+        self._reply, self._returns_prompt = reply, sampling.return_prompt_token_ids
         self.wanted = min(len(prompt) + sampling.max_tokens, max_len)  # tokens in each sample
         if longest_prompt is not None:
             if len(prompt) > max(cache_tokens, longest_prompt):
@@ -52,7 +55,7 @@ class Generation:
         stop_tokens = frozenset(sampling.stop_token_ids)
         stop_tokens |= special_stop_tokens(sampling.stop_strings, outline.tokenizer)
         if not sampling.ignore_eos:
-            stop_tokens |= outline.end_tokens
+            stop_tokens |= outline.end_tokens | reply.end_tokens if reply else outline.end_tokens
         logit_rules = _logit_rules(
             sampling, len(prompt), stop_tokens, bool(guides), outline.vocabulary
         )
@@ -106,10 +109,12 @@ class Generation:
             return failed(self.request, row_error(error))
 
     def _result(self) -> Result:
-        samples = [continuation.sample() for continuation in self.continuations]
+        samples = [each.sample(self._reply, n) for n, each in enumerate(self.continuations)]
         result = result_of(self.request, prompt_tokens=len(self.prompt), **asdict(samples[0]))
         if len(samples) > 1:
             result.samples = samples
+        if self._returns_prompt:
+            result.prompt_token_ids = self.prompt
         if scores := self.prompt_logprobs:  # nothing predicts the first token
             result.prompt_logprobs, top = [None, *scores.chosen()], scores.top()
             result.prompt_top_logprobs = None if top is None else [None, *top]

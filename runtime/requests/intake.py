@@ -4,28 +4,26 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
-from functools import cached_property
-from importlib.util import find_spec
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import asdict, replace
 
+from ...models.errors import TemplateError
 from ...models.model import Outline
 from ..config.options import Options
 from ..config.settings import Sampling, explain
+from ..config.spellings import plain
 from ..errors import RowError, SetupError
 from ..scheduler.cache_manager import RowRoom
-from .constraints import constraint_of
-from .failures import row_error
+from .failures import Warnings, row_error
+from .fields import FIELDS, Asked, as_request, data_of
 from .generation import Generation
+from .guides import Guides
 from .ordering import PlannedRequest, in_windows
 from .prompts import Prompts, check_token_ids
+from .replies import Replies
 from .rows import Request, Result, failed
-
-if TYPE_CHECKING:
-    from .grammar import Grammars, Guide
 
 # A chunk is enough to tokenise on several cores, and its Python work fits within a step.
 CHUNK_ROWS, CHUNK_SIZE = 32, 1 << 20
@@ -48,26 +46,13 @@ class Intake:
             raise SetupError(
                 f"--max-model-len is {self.max_len:,}, but the model holds {context:,} tokens"
             )
-        self._outline, self._prompts = outline, Prompts(outline, self.max_len)
-        try:  # what is wrong for the whole job gets one message, and not one for each row
-            check_token_ids(list(self.sampling.logit_bias), outline.vocabulary)
-            self._guides(self.sampling)
-        except BaseException as error:
-            raise SetupError(f"the job's sampling: {row_error(error)}") from None
+        self._outline, warnings = outline, Warnings()
+        self._prompts = Prompts(outline, self.max_len, warnings)
+        self._replies = Replies(outline.tokenizer, self.sampling, warnings)
+        self.guides = Guides(outline)
+        self._check_job()
 
-    @cached_property
-    def grammars(self) -> "Grammars":
-        if self._outline.tokenizer is None:
-            raise RowError("response_format", "a shape has no tokenizer, so it cannot write JSON")
-        if not find_spec("llguidance"):
-            raise SetupError(
-                "response_format needs llguidance; install it, or this package's `json` extra"
-            )
-        from .grammar import Grammars
-
-        return Grammars(self._outline.tokenizer, self._outline.end_tokens)
-
-    def plan(self, requests: Iterable[Request], reorders: bool) -> Iterator[Request | Result]:
+    def plan(self, requests: Iterable[Asked], reorders: bool) -> Iterator[Request | Result]:
         """Numbered, each with its outlook. A file's requests have theirs, and come in order."""
         misfits: list[Result] = []
         context = self._outline.config.context
@@ -118,9 +103,11 @@ class Intake:
             try:
                 if isinstance(tokens, RowError):
                     raise tokens
-                prompt, guides = self._prompts.fit(tokens, sampling), self._guides(sampling)
-                limits = self.max_len, room
-                rows[index] = Generation(request, sampling, prompt, guides, self._outline, *limits)
+                prompt = self._prompts.fit(tokens, sampling)
+                reply = self._replies.of_row(request, sampling, prompt, len(prompt) < len(tokens))
+                guides = self.guides.of_row(sampling, reply) if reply else None
+                limits = self._outline, self.max_len, room
+                rows[index] = Generation(request, sampling, prompt, reply, guides, *limits)
             except BaseException as error:
                 rows[index] = failed(request, row_error(error))
         return [rows[index] for index in range(len(requests))]
@@ -128,31 +115,47 @@ class Intake:
     def _checked(self, request: Request) -> tuple[Request, Sampling]:
         fields, kind = asdict(request), PlannedRequest if _is_planned(request) else Request
         try:
-            return msgspec.convert(fields, kind, strict=False), self.sampling.for_row(fields)
+            try:
+                request = msgspec.convert(fields, kind, strict=False)
+            except msgspec.ValidationError:  # a list may hold NumPy's integers
+                fields |= {name: plain(fields[name]) for name in FIELDS}
+                request = msgspec.convert(fields, kind, strict=False)
+            return request, self.sampling.for_row(fields)
         except msgspec.ValidationError as error:
             raise RowError("invalid_request", explain(error)) from None
 
-    def _guides(self, sampling: Sampling) -> "list[Guide] | None":
-        if not (constraint := constraint_of(sampling)):
-            return None
-        for name in ("stop", "stop_token_ids", "min_tokens", "ignore_eos"):
-            if getattr(sampling, name):
-                message = f"a row with {constraint.field} ends where its answer does; remove {name}"
-                raise RowError("invalid_request", message)
-        return [self.grammars.guide(constraint) for _ in range(sampling.n)]
+    def _check_job(self) -> None:
+        """What is wrong for the whole job gets one message, and not one for each row."""
+        sampling, tokenizer = self.sampling, self._outline.tokenizer
+        try:
+            check_token_ids(list(sampling.logit_bias), self._outline.vocabulary)
+            if sampling.chat_template and tokenizer:
+                tokenizer.template.check(sampling.chat_template)
+            any_chat = Request(messages=[{"role": "user", "content": ""}])
+            if reply := Replies(tokenizer, sampling, Warnings(are_shown=False)).of_row(
+                any_chat, sampling, [], False
+            ):
+                self.guides.of_row(sampling, reply)
+        except TemplateError as error:
+            raise SetupError(f"--chat-template: {error}") from None
+        except BaseException as error:
+            raise SetupError(f"the job's sampling: {row_error(error)}") from None
 
 
 def _is_planned(request: Request) -> bool:
     return isinstance(request, PlannedRequest)
 
 
-def _numbered(requests: Iterable[Request], misfits: list[Result]) -> Iterator[Request]:
-    for place, request in enumerate(requests, 1):
-        if isinstance(request, Request):
-            yield request if request.line else replace(request, line=place)
+def _numbered(requests: Iterable[Asked], misfits: list[Result]) -> Iterator[Request]:
+    for place, given in enumerate([requests] if isinstance(requests, Asked) else requests, 1):
+        try:
+            request = given if isinstance(given, PlannedRequest) else as_request(given)
+        except BaseException as error:
+            row = given if isinstance(given, dict) else {}
+            bare = Request(line=place, id=row.get("id"), meta=data_of(row))
+            misfits.append(failed(bare, row_error(error)))
         else:
-            error = RowError("invalid_request", f"expected a Request, got {type(request).__name__}")
-            misfits.append(failed(Request(line=place), error))
+            yield request if request.line else replace(request, line=place)
 
 
 def _chunks(

@@ -1,28 +1,40 @@
 """From a request's prompt, in any of its forms, to token ids."""
 
+import json
+import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ...models.chat import ChatTemplate
+from ...models.chat.messages import Message
+from ...models.chat.tools import usual_tools
 from ...models.errors import TemplateError
 from ...models.model import Outline
 from ..config.settings import Sampling
 from ..errors import RowError, log
-from .failures import row_error
+from .failures import Warnings, row_error
 from .rows import ROLES, Request, usual_role
 
 # A text is long if it has this many characters, and this many for each token that the model holds.
 LONG_TEXT, LONG_TEXT_PER_TOKEN = 1 << 20, 16
+CHAT_OPTIONS = (
+    "chat_template",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "reasoning_effort",
+)
 
 
 class Text(NamedTuple):
     text: str
-    is_plain: bool  # else a chat template has written any start token itself
+    adds_special: bool  # a chat template writes any start token itself
 
 
 class Prompts:
     """Rows are tokenised many at a time, so the way has three stages."""
 
-    def __init__(self, outline: Outline, max_len: int) -> None:
+    def __init__(self, outline: Outline, max_len: int, warnings: Warnings) -> None:
+        self._warnings = warnings
         self._tokenizer, self._vocabulary = outline.tokenizer, outline.config.vocabulary
         self._max_len, self._context = max_len, outline.config.context
 
@@ -34,19 +46,18 @@ class Prompts:
             )
         if not any(forms):
             raise RowError("empty_prompt", "the prompt is empty")
-        for name in ("chat_template_kwargs", "continue_final_message"):
-            if getattr(request, name) and not request.messages:
+        for name in () if request.messages else CHAT_OPTIONS:
+            if getattr(request, name):
                 raise RowError("invalid_request", f"{name} needs messages, or --chat")
+            if getattr(sampling, name):
+                self._warnings.once(f"the job's {name} does nothing for a plain prompt; add --chat")
         if request.prompt_token_ids:
             return request.prompt_token_ids
         if self._tokenizer is None:
             raise RowError("invalid_request", "a shape has no tokenizer; give prompt_token_ids")
-        messages = [_plain_message(*entry) for entry in enumerate(request.messages or [], 1)]
-        options = sampling.chat_template_kwargs, sampling.continue_final_message, sampling.date
-        try:
-            text = request.prompt or self._tokenizer.template.render(messages, *options)
-        except TemplateError as error:
-            raise RowError("chat_template", str(error)) from None
+        text = request.prompt or self._chat(
+            request.messages or [], sampling, self._tokenizer.template
+        )
         # A lone surrogate raises here. The tokenizer would not say what is wrong with it.
         for part in (text, *sampling.stop_strings):
             part.encode()
@@ -56,7 +67,29 @@ class Prompts:
             tokens = self._tokenizer.encode(text[:start])
             if len(tokens) > self._max_len:
                 raise self._too_long(f"over {len(tokens):,}")
-        return Text(text, is_plain=not messages)
+        adds_special = sampling.add_special_tokens
+        return Text(text, not request.messages if adds_special is None else adds_special)
+
+    def _chat(self, messages: list[Message], sampling: Sampling, template: ChatTemplate) -> str:
+        messages = [plain_message(*entry) for entry in enumerate(messages, 1)]
+        variables = sampling.chat_template_kwargs
+        if sampling.tools:
+            variables = {"tools": tools_of(sampling)} | variables
+        if effort := sampling.reasoning_effort:
+            source = template.source(sampling.chat_template, bool(sampling.tools))
+            variables = self._effort_variables(effort, source) | variables
+        options = sampling.continue_final_message, sampling.date, sampling.chat_template
+        try:
+            return template.render(messages, variables, *options)
+        except TemplateError as error:
+            raise RowError("chat_template", str(error)) from None
+
+    def _effort_variables(self, effort: str, source: str) -> dict[str, Any]:
+        """Most templates know only whether to think, and DeepSeek's have their own name for it."""
+        if not re.search(r"reasoning_effort|enable_thinking|\bthinking is defined", source):
+            self._warnings.once("the chat template takes no reasoning_effort, so it does nothing")
+        thinks = effort != "none"
+        return {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
 
     def encode(self, prompts: list[Text | list[int]]) -> list[list[int] | RowError]:
         try:
@@ -68,12 +101,16 @@ class Prompts:
         return [self.encode([prompt])[0] for prompt in prompts]  # to find whose fault it was
 
     def _encode_together(self, prompts: list[Text | list[int]]) -> list[list[int]]:
-        def tokens_of(is_plain: bool) -> list[list[int]]:
-            texts = [p.text for p in prompts if isinstance(p, Text) and p.is_plain == is_plain]
-            return self._tokenizer.encode_all(texts, is_plain) if self._tokenizer and texts else []
+        def tokens_of(adds_special: bool) -> list[list[int]]:
+            texts = [
+                p.text for p in prompts if isinstance(p, Text) and p.adds_special == adds_special
+            ]
+            return (
+                self._tokenizer.encode_all(texts, adds_special) if self._tokenizer and texts else []
+            )
 
-        encoded = {is_plain: iter(tokens_of(is_plain)) for is_plain in (False, True)}
-        return [next(encoded[p.is_plain]) if isinstance(p, Text) else p for p in prompts]
+        encoded = {adds_special: iter(tokens_of(adds_special)) for adds_special in (False, True)}
+        return [next(encoded[p.adds_special]) if isinstance(p, Text) else p for p in prompts]
 
     def fit(self, tokens: list[int], sampling: Sampling) -> list[int]:
         if not tokens:
@@ -83,7 +120,8 @@ class Prompts:
             room = self._max_len - max(sampling.max_tokens, 1)
             if kept < 0 and room < 1:
                 raise RowError("invalid_request", "max_tokens leaves no room for any prompt")
-            tokens = tokens[-(kept if kept > 0 else room) :]
+            kept = kept if kept > 0 else room
+            tokens = tokens[-kept:] if sampling.truncation_side == "left" else tokens[:kept]
         if len(tokens) >= self._max_len:
             raise self._too_long(f"{len(tokens):,}")
         return tokens
@@ -107,10 +145,19 @@ def check_token_ids(tokens: list[int], vocabulary: int) -> None:
             )
 
 
-def _plain_message(number: int, message: dict[str, Any]) -> dict[str, Any]:
+def tools_of(sampling: Sampling) -> list[dict[str, Any]]:
+    try:
+        return usual_tools(sampling.tools)
+    except ValueError as error:
+        raise RowError("invalid_request", f"tools: {error}") from None
+
+
+def plain_message(number: int, message: dict[str, Any]) -> dict[str, Any]:
     role, content = usual_role(message.get("role")), message.get("content")
     if isinstance(content, list) and content:
         content = "\n".join(_text_of(number, part) for part in content)
+    if role == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False)
     may_be_empty = role == "assistant" or message.get("tool_calls")
     if may_be_empty and content == []:
         content = None

@@ -12,6 +12,10 @@ from support.vocabularies import byte_fallback, saved
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_completion_tokens": 4}
 TEXT = {"prompt": "Hi", "max_tokens": 4}
+BEGUN = CHAT | {
+    "messages": [{"role": "assistant", "content": "Well,"}],
+    "continue_final_message": True,
+}
 SAMPLED = {"n": 2, "temperature": 1, "seed": 3}
 
 
@@ -71,7 +75,7 @@ def test_failed_lines_keep_their_custom_id(run, tmp_path):
         call("url", TEXT, url="/v1/embeddings"),
         call("method", TEXT, method="GET"),
         call("body", TEXT) | {"body": None},
-        call("tools", CHAT | {"tool_choice": "required"}),
+        call("tools", CHAT | {"functions": [{"name": "f"}]}),
         call("long", {"prompt": "x" * 600}),
     )
     assert [(line["custom_id"], line["response"], line["error"]["code"]) for line in lines] == [
@@ -158,7 +162,7 @@ def test_echo_puts_the_prompt_and_its_scores_first(run, tmp_path):
         run,
         tmp_path / "in.jsonl",
         *rows,
-        call("chat", CHAT | {"echo": True}),
+        call("chat", BEGUN | {"echo": True}),
         asked | {"prompt_logprobs": 0},
     )
     whole, scored, unscored, cut = (body["choices"][0] for body in bodies_of(lines))
@@ -169,7 +173,8 @@ def test_echo_puts_the_prompt_and_its_scores_first(run, tmp_path):
     assert [top and len(top) for top in scored["logprobs"]["top_logprobs"]] == [None, 1, 1, 1]
     assert (unscored["text"], unscored["logprobs"]) == (whole["text"], None)
     assert (cut["text"][0], len(cut["logprobs"]["tokens"])) == ("!", 3)
-    assert chat["error"]["code"] == "unsupported"
+    assert bodies_of([chat])[0]["choices"][0]["message"]["content"].startswith("Well,")
+    assert "prompt_token_ids" not in bodies_of(lines)[0]
 
 
 def test_a_top_p_of_0_is_greedy(run, tmp_path):

@@ -6,7 +6,8 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatFields
 from openai.types.completion_create_params import CompletionCreateParamsBase as TextFields
 
-from sparsegen.runtime.io import foreign_fields, reading, streams
+from sparsegen.runtime.io import foreign_fields, streams
+from sparsegen.runtime.requests.fields import USUAL
 from support.command import gen, read_rows, write_rows
 
 ROW = {"prompt": "a", "max_tokens": 1}
@@ -14,10 +15,10 @@ IGNORED = {
     "sampling_params": ({"temperature": 1}, "up beside the prompt"),
     "extra_body": ({"top_k": 1}, "up beside the prompt"),
     "json_schema": ('{"type": "object"}', "response_format"),
-    "regex": ("a+", "response_format"),
+    "regex": ("a+", "structured_outputs"),
     "lora_path": ("adapter", "-m"),
     "reasoning_effort": ("low", "chat_template_kwargs"),
-    "add_special_tokens": (False, "prompt_token_ids"),
+    "chat_template": ("{{ x }}", "--chat-template"),
 }
 
 
@@ -54,7 +55,7 @@ def test_the_users_own_fields_and_idle_values_get_no_warning(warnings_of):
 
 
 def test_no_field_of_openais_is_overlooked():
-    known = {*reading.OPTIONS, *foreign_fields.REFUSED_IN_BODY, *foreign_fields.SERVING, "model"}
+    known = {*USUAL.body.options, *foreign_fields.SERVING, "model"}
     assert {*ChatFields.__annotations__, *TextFields.__annotations__} - known == set()
 
 

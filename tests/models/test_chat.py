@@ -238,5 +238,5 @@ def test_today_is_the_given_date_or_else_the_clocks(tmp_path):
 
 def test_deepseek_v32_is_told_what_to_pass(tmp_path):
     edit_json(tmp_path / "config.json", model_type="deepseek_v32")
-    with pytest.raises(TemplateError, match=r"pass a prompt such as <.*chat_template\.jinja"):
+    with pytest.raises(TemplateError, match=r"pass a prompt such as <.*--chat-template"):
         render(tmp_path)

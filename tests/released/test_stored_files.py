@@ -67,6 +67,8 @@ def test_the_default_job_is_one_that_sparsity_changes():
     run(*JOBS["default"], "--dense")
     long_rows = [row["line"] for row in read_rows(RESULTS) if row.get("prompt_tokens", 0) > 2048]
     pairs = zip(read_rows(RESULTS), released_rows("default"), strict=True)
+    # A new job takes as options what these rows then had as data.
+    pairs = [(a, b) for a, b in pairs if "thinking_token_budget" not in b.get("meta", {})]
     differing = [a["line"] for a, b in pairs if a.get("token_ids") != b.get("token_ids")]
     assert differing == long_rows == [1, 7]
     stats = read_json(FIXTURES / "default/results.stats.json")

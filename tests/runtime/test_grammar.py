@@ -1,4 +1,5 @@
 import json
+import re
 from functools import reduce
 
 import jsonschema
@@ -164,3 +165,61 @@ def test_stop_always_means_valid(engine):
             jsonschema.validate(json.loads(result.text), schema)
     codes = [result.error and result.error.code for result in results]
     assert (set(codes[:-1]), codes[-1]) == ({None, "response_format"}, "response_format")
+
+
+def structured(**asked):
+    return Request(prompt="a", structured_outputs=asked, max_tokens=40, temperature=2.0, n=4)
+
+
+@pytest.mark.parametrize(
+    ("asked", "pattern"),
+    [
+        ({"regex": r"\d{2}/[a-c] é?"}, r"[0-9]{2}/[a-c] é?"),
+        ({"choice": ["a", "a b", ' "é"\n', "🙂"]}, 'a|a b| "é"\n|🙂'),
+        ({"grammar": 'start: "x" pair\npair: "(" /[0-9]/ ")"'}, r"x\(\d\)"),
+        ({"grammar": 'root ::= "x" pair\npair ::= "(" [0-9] ")"'}, r"x\(\d\)"),
+        ({"grammar": 'start: "&" %json {"enum": ["&"]} // &'}, '&"&"'),
+        ({"json": '{"type": "boolean"}', "regex": None, "json_object": False}, "true|false"),
+    ],
+)
+def test_structured_outputs_of_each_kind(speaker, asked, pattern):
+    [result] = generate(load(speaker(False)), [structured(**asked)])
+    for sample in result.samples:
+        assert (bool(re.fullmatch(pattern, sample.text)), sample.finish_reason) == (True, "stop")
+
+
+def terminals(count):
+    rules = "".join(f'R{n}: R{n + 1} "a"?\n' for n in range(count))
+    return f'start: R0\n{rules}R{count}: "a"'
+
+
+MANY_PATTERNS = json.dumps(PAST_A_LIMIT["16 schemas with patterns"])
+BADLY_STRUCTURED = {
+    "exactly one": {"regex": "a", "choice": ["a"]},
+    "may be empty": {"choice": []},
+    "'structural_tag' is not supported": {"structural_tag": "{}"},
+    "no JSON object": {"json": "{"},
+    "regex parse error": {"regex": "("},
+    "is not GBNF": {"grammar": "root ::= " + "(" * 9000},
+    "too deeply nested": {"grammar": "start: " + "(" * 9000 + '"a"' + ")" * 9000},
+    "pattern has more than 20,000 characters": {"regex": "a?" * 30_000},
+    "20,000 entries": {"choice": [str(n) for n in range(80_000)]},
+    "1,048,576 bytes": {"choice": ["a" * 2**20]},
+    "20,000 characters": {"grammar": "start: /" + "a?" * 30_000 + "/"},
+    "500 rules": {"grammar": terminals(900)},
+    "lexer": {"grammar": terminals(498)},
+    "uses of &": {"grammar": "start: A\nA: " + " & ".join(f"/.*a{n}.*/" for n in range(40))},
+    "16 schemas with patterns": {"grammar": f"start: %json {MANY_PATTERNS}"},
+}
+
+
+@pytest.mark.parametrize("words", BADLY_STRUCTURED)
+def test_a_constraint_that_is_malformed_or_would_hang_fails_its_row(engine, words):
+    [result] = generate(engine, [structured(**BADLY_STRUCTURED[words])])
+    assert (result.error.code, words in result.error.message) == ("structured_outputs", True)
+
+
+def test_a_grammar_at_the_limit_runs(engine):
+    rules = "".join(f'r{n}: "a" r{n + 1}\n' for n in range(498))
+    row = structured(grammar=f'start: r0\n{rules}r498: "a"')
+    assert generate(engine, [row])[0].text == "a" * 40

@@ -40,7 +40,7 @@ def generate_as_given(engine, items):
 
 @pytest.mark.parametrize("item", [None, 7, object()])
 def test_an_item_that_is_no_request(engine, item):
-    assert failure_of(engine, item).message == f"expected a Request, got {type(item).__name__}"
+    assert failure_of(engine, item).message.endswith(f"or a dict, got {type(item).__name__}")
 
 
 @pytest.mark.parametrize(
