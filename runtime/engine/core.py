@@ -12,6 +12,7 @@ from ..config.options import Options
 from ..errors import SetupError, log
 from ..modes.table import settle_mode
 from ..parallel.ranks.group import RankGroup, together
+from ..requests.fields import Asked
 from ..requests.intake import Intake, NoRow
 from ..requests.rows import Request, Result
 from ..scheduler.scheduler import Scheduler
@@ -59,8 +60,11 @@ class Engine:
         loaded = load_weights(outline, options.placement)
         return cls(loaded, options, time.perf_counter() - began)
 
-    def generate(self, requests: Iterable[Request]) -> Iterator[Result]:
-        """Yield one result for each request, as they finish. Requests are read as room appears."""
+    def generate(self, requests: Iterable[Asked]) -> Iterator[Result]:
+        """Yield one result for each request, as they finish. Requests are read as room appears.
+
+        A text stands for a prompt, and a dict for a row of a file.
+        """
         if self._is_busy:
             raise SetupError("the engine is still generating; finish or close that iterator first")
         self._is_busy = True
@@ -105,7 +109,7 @@ class Engine:
             peak_memory_bytes=peak_memory(self.model.decoder.device),
         )
 
-    def plan(self, requests: Iterable[Request]) -> Iterator[Request | Result]:
+    def plan(self, requests: Iterable[Asked]) -> Iterator[Request | Result]:
         """Internal. Numbers the requests, and orders them by prefix unless a file's have been."""
         return self.intake.plan(requests, reorders=self._options.capacity.prefix_caching)
 
@@ -130,6 +134,7 @@ class Engine:
         if not self.runner.pads or rows < WARM_UP_ROWS:
             return
         neutral = {"n": 1, "min_tokens": 0, "stop": [], "response_format": {}, "ignore_eos": True}
+        neutral |= {"tools": [], "thinking_token_budget": -1}
         requests = (
             Request(
                 prompt_token_ids=[row % self.model.vocabulary] * WARM_UP_PROMPT,

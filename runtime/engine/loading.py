@@ -47,8 +47,9 @@ def read_outline(
     device = device or choose_device(placement.device)
     with checkpoint_failures(name):
         if shape is not None:
-            return Outline.of_shape(name, shape, device, placement.dtype)
-        return Outline.read(Checkpoint(name, placement.revision), device, placement.dtype)
+            return Outline.of_shape(name, shape | placement.hf_overrides, device, placement.dtype)
+        checkpoint = Checkpoint(name, placement.revision, placement.hf_overrides)
+        return Outline.read(checkpoint, device, placement.dtype)
 
 
 def check_ranks(config: DecoderConfig, ranks: int) -> None:

@@ -24,6 +24,7 @@ def identify(source: Source, outline: "Outline", fingerprint: str, options: Opti
     identity = {
         "input": source.digest,
         "model": fingerprint,
+        "hf_overrides": options.placement.hf_overrides,
         "limit": source.limit if source.is_cut_short else None,
         "shard": source.shard and str(source.shard),
         **vars(source.reading),
@@ -48,5 +49,5 @@ def changed_settings(stored: Identity, identity: Identity) -> dict[str, Any]:
     """With their stored values. One that only one side has is of another mode, or is newer."""
     # A job that says nothing of FP8, of a shard or of a newer option was run without it.
     usual = {name: value for name, value in asdict(Sampling()).items() if name != "date"}
-    stored = usual | Placement().precision | {"shard": None} | stored
+    stored = usual | Placement().precision | {"shard": None, "hf_overrides": {}} | stored
     return {name: value for name, value in stored.items() if identity.get(name, value) != value}
