@@ -101,6 +101,9 @@ def _remarks(arm: Outcome, dense: Outcome) -> Iterator[str]:
             return
         if (arm.peak_row_tokens or 0) > budget:
             yield f"prompts are read whole; after that, a row holds at most {budget:,} tokens."
+    elif arm.mode == "auto" and not arm.sparse_tokens:
+        yield "it read every row exactly, since sparse reading would not have paid on this device."
+        return
     elif not arm.sparse_tokens:
         causes = "the rows are too short for --sparse-from and --min-blocks"
         if arm.mode == "lossless" and not arm.settings["draft_tokens"]:
