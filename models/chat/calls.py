@@ -1,5 +1,6 @@
 """Reads tool calls out of a model's answer. What is cut off or malformed stays text."""
 
+import ast
 import json
 import re
 from functools import cache
@@ -133,13 +134,22 @@ def _read_pairs(
 def _typed(text: str, schema: Any, parameters: dict[str, Any]) -> Any:
     """A bare value is text, unless it reads as something else that its schema allows."""
     try:
-        word = text.strip()
-        value = PYTHON_WORDS[word] if word in PYTHON_WORDS else JSON.decode(word)
+        value = _read_bare(text.strip())
         json.dumps(value, allow_nan=False)
-    except ValueError:
+    except (ValueError, SyntaxError, TypeError, MemoryError):
         return text
     allowed = types_of(schema, parameters)
     return value if not isinstance(value, str) and type(value) in allowed else text
+
+
+def _read_bare(text: str) -> Any:
+    """JSON, or a value as Python prints it, which is how some templates show them."""
+    try:
+        return JSON.decode(text)
+    except ValueError:
+        if text in PYTHON_WORDS or text.startswith(("['", "{'", "[{'", "[True", "[False")):
+            return ast.literal_eval(text)
+        raise
 
 
 def _read_gemma(text: str, at: int) -> tuple[Any, int]:

@@ -39,6 +39,24 @@ def for_templates(messages: list[Message]) -> list[Message]:
     return [_for_templates(*entry) for entry in enumerate(messages, 1)]
 
 
+def as_in_the_api(messages: list[Message], no_content: str | None) -> list[Message]:
+    """Of messages for templates: arguments are JSON again, and empty content is `no_content`."""
+
+    def with_json(call: Any) -> Any:
+        if not _has_function(call):
+            return call
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return [
+        message
+        | {"content": message["content"] or no_content, "tool_calls": [*map(with_json, calls)]}
+        if (calls := _calls(message))
+        else message
+        for message in messages
+    ]
+
+
 def called_names(messages: list[Message]) -> list[str]:
     calls = (call for message in messages for call in _calls(message))
     return [str(call["function"].get("name")) for call in calls if _has_function(call)]

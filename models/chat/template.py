@@ -3,13 +3,21 @@
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, NoReturn
 
 import jinja2
 
 from ..checkpoint import Checkpoint
 from ..errors import TemplateError
-from .messages import Message, called_names, for_templates, with_short_ids, without_developer
+from .messages import (
+    Message,
+    as_in_the_api,
+    called_names,
+    for_templates,
+    with_short_ids,
+    without_developer,
+)
 from .sandbox import LimitedTemplate
 
 END_MARK = "SPARSEGEN_END_OF_MESSAGE"
@@ -87,7 +95,8 @@ class ChatTemplate:
     ) -> str:
         """A few templates, such as DeepSeek V3's, show tool calls only in OpenAI's own form."""
         usual, names = for_templates(messages), called_names(messages)
-        for form in (usual, messages) if names else ():
+        others = (as_in_the_api(usual, no_content) for no_content in (None, ""))
+        for form in chain([usual, messages], others) if names else ():
             with suppress(TemplateError):
                 text = self._render(source, form, variables)
                 if all(name in text for name in names):

@@ -78,12 +78,17 @@ class Sampling(Settings, frozen=True):
             except msgspec.ValidationError:
                 raise ValueError(f"date: {self.date[:40]!r} is no day as YYYY-MM-DD") from None
 
-    def for_row(self, fields: dict[str, Any]) -> Self:
-        """As `updated`. A row's constraint, of either kind, takes the place of the job's."""
-        if fields["response_format"] is None and fields["structured_outputs"] is None:
-            return self.updated(fields)
-        own = {name: fields[name] or {} for name in CONSTRAINT_FIELDS}
-        return self.updated(fields | own)
+    def for_row(self, given: dict[str, Any]) -> Self:
+        """As `updated`, but quick, for the fields that a row has set.
+
+        A row's constraint, of either kind, takes the place of the job's.
+        """
+        if not (own := {name: value for name, value in given.items() if name in SAMPLING_NAMES}):
+            return self
+        if not own.keys().isdisjoint(CONSTRAINT_FIELDS):
+            own = {name: {} for name in CONSTRAINT_FIELDS} | own
+        checked = msgspec.convert(own, type(self), strict=False)
+        return msgspec.structs.replace(self, **{name: getattr(checked, name) for name in own})
 
     @property
     def asks_for_more_than_text(self) -> bool:
@@ -189,6 +194,7 @@ def fp8_flags(settings: dict[str, Any]) -> list[str]:
     return [f"--{name.replace('_', '-')} fp8" for name in names]
 
 
+SAMPLING_NAMES = frozenset(Sampling.__struct_fields__)
 SETTING_NAMES = {name for group in Settings.__subclasses__() for name in group.__struct_fields__}
 
 

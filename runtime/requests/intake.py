@@ -113,12 +113,13 @@ class Intake:
         return [rows[index] for index in range(len(requests))]
 
     def _checked(self, request: Request) -> tuple[Request, Sampling]:
-        fields, kind = asdict(request), PlannedRequest if _is_planned(request) else Request
+        kind = PlannedRequest if _is_planned(request) else Request
+        fields = {name: value for name, value in asdict(request).items() if value is not None}
         try:
             try:
                 request = msgspec.convert(fields, kind, strict=False)
             except msgspec.ValidationError:  # a list may hold NumPy's integers
-                fields |= {name: plain(fields[name]) for name in FIELDS}
+                fields |= {name: plain(fields[name]) for name in FIELDS.intersection(fields)}
                 request = msgspec.convert(fields, kind, strict=False)
             return request, self.sampling.for_row(fields)
         except msgspec.ValidationError as error:

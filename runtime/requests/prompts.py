@@ -47,10 +47,11 @@ class Prompts:
         if not any(forms):
             raise RowError("empty_prompt", "the prompt is empty")
         for name in () if request.messages else CHAT_OPTIONS:
+            if not getattr(sampling, name):
+                continue
             if getattr(request, name):
                 raise RowError("invalid_request", f"{name} needs messages, or --chat")
-            if getattr(sampling, name):
-                self._warnings.once(f"the job's {name} does nothing for a plain prompt; add --chat")
+            self._warnings.once(f"the job's {name} does nothing for a plain prompt; add --chat")
         if request.prompt_token_ids:
             return request.prompt_token_ids
         if self._tokenizer is None:

@@ -113,6 +113,8 @@ def test_other_ways_to_write_a_call(parser, text):
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "integer"}, "many", "many"),
         ({"$ref": "#/properties/k"}, "1", "1"),
+        ({"type": "array"}, "['a', True]", ["a", True]),
+        ({"type": "array"}, "['a', open('b')]", "['a', open('b')]"),
         ({}, '{"a": [1]}', {"a": [1]}),
     ],
 )

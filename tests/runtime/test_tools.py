@@ -168,6 +168,16 @@ def test_earlier_calls_reach_the_template_as_it_expects_them(engines):
     assert json.loads(shown) == ["why", "why", 7, 9, True, '{"ok": true}']
 
 
+@pytest.mark.parametrize("test", ["m.content is none", "'x' not in m.content"])
+def test_a_template_that_wants_arguments_as_text_gets_them(engines, test):
+    engine, call = engines("hermes"), {"function": {"name": "f", "arguments": {"k": 1}}}
+    shows = "{{ m.tool_calls[0].function.name + m.tool_calls[0].function.arguments }}"
+    template = f"{{% for m in messages if {test} %}}{shows}{{% endfor %}}"
+    options = {"chat_template": template, "return_prompt_token_ids": True}
+    result = say(engine, "", messages=[{"role": "assistant", "tool_calls": [call]}], **options)
+    assert engine.model.tokenizer.continuation([], result.prompt_token_ids) == 'f{"k": 1}'
+
+
 def test_a_model_with_no_format_can_still_be_made_to_call(speaker, caplog):
     engine, options = load(speaker(False)), {"tools": TOOLS, "chat_template": "Go."}
     assert "--tool-call-parser" in say(engine, "a", **options).error.message
