@@ -35,6 +35,8 @@ def usual_settings(given: dict[str, Any]) -> dict[str, Any]:
             settings[name] = _decoded(name, settings[name])
     if isinstance(choice := settings.get("tool_choice"), str) and choice.startswith("{"):
         settings["tool_choice"] = _decoded("tool_choice", choice)
+    if "{" not in str(settings.get("chat_template", "{")):  # it would be every row's whole prompt
+        raise SetupError("the chat template has no Jinja in it; give its text, and not its name")
     constraints = [*CONSTRAINTS, "structured_outputs", "response_format"]
     if len(chosen := [name for name in constraints if name in settings]) > 1:
         raise SetupError(f"a job takes one constraint, but got {' and '.join(map(_flag, chosen))}")

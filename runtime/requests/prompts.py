@@ -51,7 +51,8 @@ class Prompts:
                 continue
             if getattr(request, name):
                 raise RowError("invalid_request", f"{name} needs messages, or --chat")
-            self._warnings.once(f"the job's {name} does nothing for a plain prompt; add --chat")
+            if request.prompt:
+                self._warnings.once(f"the job's {name} does nothing for a plain prompt; add --chat")
         if request.prompt_token_ids:
             return request.prompt_token_ids
         if self._tokenizer is None:

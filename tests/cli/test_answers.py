@@ -100,7 +100,7 @@ def test_names_that_a_data_set_may_hold_stay_data(results):
         ("--regex", "a", "b"),
         ("--hf-overrides", "{}", '{"rms_norm_eps": 0.1}'),
         ("--reasoning-parser", "none", "qwen3"),
-        ("--chat-template", "a", "b"),
+        ("--chat-template", "{{ 1 }}", "{{ 2 }}"),
     ],
 )
 def test_what_changes_the_output_is_part_of_the_job(run, tmp_path, saved, flag, first, second):

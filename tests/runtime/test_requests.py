@@ -77,6 +77,14 @@ def test_special_tokens_stay_in_the_text_if_asked(speaker):
     assert texts == ["ab", "a[ARGS]b"]
 
 
+def test_a_jobs_template_is_not_idle_without_a_word(tiny, caplog):
+    engine = load(tiny("llama"), chat_template="{{ 1 }}", max_tokens=1)
+    token_ids(engine, [[1]])
+    assert caplog.text == ""
+    list(engine.generate(["a", "b"]))
+    assert caplog.text.count("add --chat") == 1
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
 
@@ -117,6 +125,7 @@ def test_an_override_reaches_a_wrappers_text_half(tiny):
         ({"json_schema": "{"}, "--json-schema is not valid JSON"),
         ({"hf_overrides": "[1]"}, "hf_overrides: Expected `object`"),
         ({"chat_template": "{% if %}"}, "--chat-template: the given chat template is broken"),
+        ({"chat_template": "chatml.jinja"}, "give its text"),
         ({"reasoning_effort": "much"}, "reasoning_effort"),
     ],
 )
