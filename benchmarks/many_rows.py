@@ -9,8 +9,8 @@ measures a million rows in a minute or two.
 import argparse
 import csv
 import json
-import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -73,7 +73,7 @@ def write_rows(path: Path, rows: Iterator[dict[str, Any]]) -> None:
 
 
 def run_gen(arguments: list[str], has_stand_in: bool) -> None:
-    """In the measured process. It prints the time at which the engine takes its first row."""
+    """In the measured process. It prints the time of the first row, and its peak memory."""
     from sparsegen.cli.app import app
     from sparsegen.runtime.engine.core import Engine
     from sparsegen.runtime.requests.rows import Request, Result, result_of
@@ -91,7 +91,9 @@ def run_gen(arguments: list[str], has_stand_in: bool) -> None:
         return (result_of(request, **answer) for request in announced(requests))
 
     real, Engine.generate = Engine.generate, generate
-    app(["run", *arguments])
+    assert not app(["run", *arguments], standalone_mode=False)
+    # Unlike ru_maxrss, this leaves out what the parent held when it forked.
+    print(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
 def measure(
@@ -100,12 +102,12 @@ def measure(
     """Seconds from the start to the first row and to the exit, and peak resident bytes."""
     arguments = [source, "-o", output, "-m", model, "--device", "cpu", "--max-tokens", 8]
     code = f"import many_rows; many_rows.run_gen({list(map(str, arguments))}, {has_stand_in})"
-    began, pipes = time.time(), {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parent, **pipes)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"gen run failed on {source}")
-    return float(process.stdout.read()) - began, time.time() - began, usage.ru_maxrss * 1024
+    began, command = time.time(), [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"gen run failed on {source}:\n{done.stderr}")
+    first_row, peak = done.stdout.split()
+    return float(first_row) - began, time.time() - began, int(peak) * 1024
 
 
 def main() -> None:
