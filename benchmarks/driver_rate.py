@@ -16,8 +16,8 @@ from sparsegen.cli.flags import DEFAULT_MODEL
 from sparsegen.runtime.config.options import Options
 from sparsegen.runtime.engine.stats import Stats
 from sparsegen.runtime.io.destination import Destination
+from sparsegen.runtime.io.inputs import Input, open_reader
 from sparsegen.runtime.io.job import Observer
-from sparsegen.runtime.io.readers import open_reader
 from sparsegen.runtime.io.reading import Reading
 from sparsegen.runtime.io.source import Source
 from sparsegen.runtime.parallel.replicas.messages import ReplicaConfig, Reply
@@ -63,8 +63,8 @@ def main() -> None:
             for row in range(asked.rows):
                 print(json.dumps({"id": f"row-{row}", "prompt": f"{row:>9} " * 200}), file=file)
         with (
-            open_reader(prompts) as reader,
-            Destination(results, prompts, overwrite=False) as destination,
+            open_reader(Input.of(prompts), frozenset()) as reader,
+            Destination(results, [prompts], overwrite=False) as destination,
             Cluster(None, asked.replicas) as cluster,
         ):
             source, intake = Source(reader, Reading(), None), Intake(outline, options)

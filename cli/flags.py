@@ -142,8 +142,8 @@ def engine_settings(shared: dict[str, Any]) -> dict[str, Any]:
     from ..runtime.config.spellings import SPELLINGS
 
     given = {name: value for name, value in shared.items() if value is not None}
-    _warn_of_escapes("--stop", given.get("stop", []))
-    _warn_of_escapes("--system", [given.get("system", "")])
+    warn_of_escapes("--stop", given.get("stop", []))
+    warn_of_escapes("--system", [given.get("system", "")])
     given |= {name: _read(name, given[name]) for name in FILE_FLAGS if name in given}
     given["prefix_caching"] = not shared["no_prefix_caching"]
     return {name: value for name, value in given.items() if name in SETTING_NAMES | SPELLINGS}
@@ -181,7 +181,7 @@ def _read(name: str, path: Path) -> str:
         raise SetupError(f"--{name.replace('_', '-')} takes a file in UTF-8: {error}") from None
 
 
-def _warn_of_escapes(flag: str, texts: list[str]) -> None:
+def warn_of_escapes(flag: str, texts: list[str]) -> None:
     """The shell passes '\\n' on as two characters, and they are taken as they come."""
     from ..runtime.errors import log
 

@@ -13,6 +13,8 @@ from .console import say
 if TYPE_CHECKING:
     from ..runtime.io.survey import Survey
 
+MOST_SHOWN = 4000  # characters of a prompt
+
 
 def show_failure(line: int, failure: Failure) -> None:
     say(f"line {line}: {failure.code}: {failure.message}", "red")
@@ -21,7 +23,8 @@ def show_failure(line: int, failure: Failure) -> None:
 def show_finished(stats: Stats, output: Path | None) -> None:
     say(
         f"Nothing to do: this job is already finished. Its {stats.rows:,} rows are in {output}, "
-        f"and {stats.failed_rows:,} of them failed. --overwrite runs it again."
+        f"and {stats.failed_rows:,} of them failed. --overwrite runs it again"
+        + (", and --retry-failed only those." if stats.failed_rows else ".")
     )
 
 
@@ -29,6 +32,8 @@ def show_survey(found: "Survey") -> None:
     def cache(tokens: int) -> str:
         return f"{tokens:,} tokens ({decimal(round(tokens * found.token_bytes))})"
 
+    if found.first_prompt:
+        _show_prompt(*found.first_prompt)
     say(f"{found.rows:,} rows, {found.bad_rows:,} of them bad", "red" if found.bad_rows else "bold")
     say(f"Prompt tokens: {found.prompt_tokens:,}; the longest has {found.longest_prompt:,}")
     if found.cached_tokens:
@@ -107,6 +112,15 @@ def show_summary(stats: Stats, output: Path | None) -> None:
         say(f"Rows that failed: {stats.failed_rows:,}. Their results say why.", "red")
     if output:
         say(f"Results: {output}")
+
+
+def _show_prompt(line: int, text: str) -> None:
+    if (left_out := len(text) - MOST_SHOWN) > 0:
+        half = MOST_SHOWN // 2
+        text = f"{text[:half]}[{left_out:,} characters more]{text[-half:]}"
+    say(f"The prompt of line {line:,}, as the model gets it:", "bold")
+    for part in text.split("\n"):
+        say(f"  | {part}")
 
 
 def _ways_read(stats: Stats) -> str | None:

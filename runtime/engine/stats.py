@@ -58,6 +58,7 @@ class Stats(Struct, kw_only=True):
     # The job's identity and its results' digest, by which `gen run` knows that it is finished.
     job: dict[str, Any] | None = None
     results_sha256: str | None = None
+    good_rows_checksum: int | None = None  # of their input, which --retry-failed must find the same
 
     def count(self, result: Result) -> None:
         self.rows += 1
@@ -76,6 +77,8 @@ def merge_stats(parts: list[Stats]) -> Stats:
         if name != "format" and isinstance(getattr(merged, name), int | float):
             values = [getattr(part, name) or 0 for part in parts]
             setattr(merged, name, max(values) if name in PEAKS else sum(values))
+    if any(part.good_rows_checksum is None for part in parts):
+        merged.good_rows_checksum = None
     merged.device = ", ".join(dict.fromkeys(part.device for part in parts))
     # The time is that of each part's last run, so the tokens of its earlier runs are left out.
     timed_tokens = sum(part.output_tokens_per_s * part.elapsed_s for part in parts)

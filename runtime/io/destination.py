@@ -1,7 +1,7 @@
 """A job's files, and what may be done to those that are there already."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn, Self
 
@@ -11,22 +11,24 @@ from .identity import Identity, changed_settings
 from .json_lines import shown
 from .names import digest_of, progress_path, read_stats, stats_path, stats_paths
 from .progress import Progress
-from .writers import writer_for
+from .writers import Results, check_ending, writer_for
 from .writing import check_writable, replacing, write_json, writing_to
 
 BY_CONTENT = {"input": "the input's rows", "model": "the model's files"}
+OF_INPUT = frozenset(["input", "limit"])
+REVISING = "--extend runs added rows, and --retry-failed corrected ones"
 
 
 class Destination:
     """A path of None is standard output. Another run is locked out for as long as this is open."""
 
-    def __init__(self, path: Path | None, source: Path | None, overwrite: bool) -> None:
+    def __init__(self, path: Path | None, sources: Sequence[Path], overwrite: bool) -> None:
         self.path, self.overwrites = path, overwrite
         self._stdout = sys.stdout  # before Ray's is diverted
         if path:
-            check_writable(path, source)
-            for companion in (*stats_paths(path), progress_path(path)):
-                check_writable(companion, source)
+            for own in (path, *stats_paths(path), progress_path(path)):
+                check_writable(own, *sources)
+            check_ending(path)
 
     def __enter__(self) -> Self:
         self.progress = Progress(self.path and progress_path(self.path))
@@ -34,7 +36,7 @@ class Destination:
             self.progress.read_header()
             if self.progress.is_foreign and not self.overwrites:
                 _refuse(self.progress.path, "is no progress file that this release can read")
-            self._finished = self._find_finished()
+            self.finished = self._find_finished()
         except BaseException:
             self.progress.close()
             raise
@@ -45,31 +47,31 @@ class Destination:
 
     def earlier_jobs(self) -> list[Identity]:
         """Those whose rows are here."""
-        found = self._finished and self._finished.job, self.progress.identity
+        found = self.finished and self.finished.job, self.progress.identity
         return [identity for identity in found if identity]
 
     def claim(self, identity: Identity) -> Stats | None:
         """Refuse if another job's rows are here. Returns this job's stats if it is finished."""
         progress = self.progress
-        if finished := self._finished:
-            _check_same(self.path, finished.job or {}, identity)
+        if finished := self.finished:
+            check_same(self.path, finished.job or {}, identity)
             if progress.is_of(identity):  # the run ended just before it could remove it
                 progress.discard()
         elif progress.identity and not self.overwrites:
-            _check_same(progress.path, progress.identity, identity)
+            check_same(progress.path, progress.identity, identity)
         elif progress.has_damaged_header and not self.overwrites:
             _refuse(progress.path, "has a damaged header, and its rows are not this job's")
         return finished
 
     def finish(self, identity: Identity, stats: Stats) -> None:
         if self.path:
-            self.replace(identity, stats, self.progress.in_order())
+            self.replace(identity, stats, self.progress.in_order)
         else:
             with writing_to("standard output"):
-                writer_for(None).write(self._stdout.buffer, self.progress.in_order())
+                writer_for(None).write(self._stdout.buffer, self.progress.in_order)
                 self._stdout.buffer.flush()
 
-    def replace(self, identity: Identity, stats: Stats, results: Iterable[bytes]) -> None:
+    def replace(self, identity: Identity, stats: Stats, results: Results) -> None:
         """Put the results of a whole job in place, with their stats."""
         assert self.path, "standard output has no place"
         self._find_finished()  # someone may have put a file there since
@@ -92,18 +94,22 @@ class Destination:
             return None
         if stats is None or stats.results_sha256 is None:
             _refuse(self.path, "exists")
-        if stats.results_sha256 != digest_of(self.path):
+        if (digest := digest_of(self.path)) == self.progress.replaces:
+            return None  # they are being retried or extended, and their rows have been copied
+        if stats.results_sha256 != digest:
             _refuse(self.path, "has been changed since it was generated")
         return stats
 
 
-def _check_same(path: Path | None, stored: Identity, identity: Identity) -> None:
+def check_same(path: Path | None, stored: Identity, identity: Identity) -> None:
+    changed = changed_settings(stored, identity)
     changes = [
         BY_CONTENT.get(name) or f"{name} (was {shown(was)}, now {shown(identity[name])})"
-        for name, was in changed_settings(stored, identity).items()
+        for name, was in changed.items()
     ]
     if changes:
-        _refuse(path, f"is of another job. What has changed: {', '.join(changes)}")
+        advice = "" if changed.keys() - OF_INPUT else f". {REVISING}"
+        _refuse(path, f"is of another job. What has changed: {', '.join(changes)}{advice}")
 
 
 def _refuse(path: Path | None, cause: str) -> NoReturn:

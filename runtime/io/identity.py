@@ -28,6 +28,7 @@ def identify(source: Source, outline: "Outline", fingerprint: str, options: Opti
         "limit": source.limit if source.is_cut_short else None,
         "shard": source.shard and str(source.shard),
         **vars(source.reading),
+        "template": source.template and source.template.source,
         "dtype": str(outline.dtype).removeprefix("torch."),
         **options.placement.precision,
         "mode": options.mode,
@@ -49,5 +50,6 @@ def changed_settings(stored: Identity, identity: Identity) -> dict[str, Any]:
     """With their stored values. One that only one side has is of another mode, or is newer."""
     # A job that says nothing of FP8, of a shard or of a newer option was run without it.
     usual = {name: value for name, value in asdict(Sampling()).items() if name != "date"}
-    stored = usual | Placement().precision | {"shard": None, "hf_overrides": {}} | stored
+    unset = {"shard": None, "template": None, "hf_overrides": {}}
+    stored = usual | Placement().precision | unset | stored
     return {name: value for name, value in stored.items() if identity.get(name, value) != value}

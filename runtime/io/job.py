@@ -11,30 +11,45 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..config.options import Options
 from ..engine.stats import Stats
+from ..errors import SetupError
 from ..requests.rows import Failure
+from .conversations import prompt_fields
 from .destination import Destination
+from .identity import Identity
+from .inputs import Input, open_reader
 from .planning import Planner
 from .progress import Progress
-from .readers import open_reader
 from .reading import Reading
+from .revision import Revision
 from .source import Shard, Source
 
 if TYPE_CHECKING:
+    from .row_template import RowTemplate
     from .survey import Survey
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    input: Path | None  # None is standard input
+    input: Input
     output: Path | None  # None is standard output
     model: str
     options: Options
     reading: Reading = field(default_factory=Reading)
+    template: "RowTemplate | None" = None
     limit: int | None = None
     shard: Shard | None = None
     overwrite: bool = False
+    revision: Revision = field(default_factory=Revision)
     replicas: int = 1
     ray_address: str | None = None
+
+    def __post_init__(self) -> None:
+        if any(self.revision) and self.overwrite:
+            raise SetupError("--retry-failed and --extend keep rows, and --overwrite drops them")
+        if any(self.revision) and not self.output:
+            raise SetupError("--retry-failed and --extend go on from a file; name it with -o")
+        if self.template and self.reading.prompt_field != "prompt":
+            raise SetupError("give --template or --prompt-field, not both")
 
 
 class Status:
@@ -71,7 +86,10 @@ class Outcome(NamedTuple):
 
 def run_job(job: Job, observer: Observer) -> Outcome:
     """Generate the rows that earlier runs have not, and put the results in place."""
-    with _source(job) as source, Destination(job.output, job.input, job.overwrite) as destination:
+    with (
+        Destination(job.output, job.input.files, job.overwrite) as destination,
+        _source(job, destination.earlier_jobs() if job.revision.extends else []) as source,
+    ):
         observer.on_loading()
         from .running import load_and_run
 
@@ -80,14 +98,16 @@ def run_job(job: Job, observer: Observer) -> Outcome:
 
 def survey_job(job: Job, observer: Observer) -> "Survey":
     """What the job would need. It loads no weights and writes nothing."""
-    with _source(job) as source:
-        Destination(job.output, job.input, job.overwrite)  # checks that it could be written
+    Destination(job.output, job.input.files, job.overwrite)  # checks that it could be written
+    with _source(job, []) as source:
         from .running import load_and_survey
 
         return load_and_survey(job, source, observer)
 
 
 @contextmanager
-def _source(job: Job) -> Iterator[Source]:
-    with open_reader(job.input) as reader, closing(Planner()) as planner:
-        yield Source(reader, job.reading, job.limit, job.shard, planner)
+def _source(job: Job, extended: list[Identity]) -> Iterator[Source]:
+    wanted = job.template.fields if job.template else frozenset(prompt_fields(job.reading))
+    digests = [str(identity.get("input")) for identity in extended]
+    with open_reader(job.input, wanted) as reader, closing(Planner()) as planner:
+        yield Source(reader, job.reading, job.limit, job.shard, planner, job.template, digests)

@@ -4,21 +4,39 @@ import hashlib
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from ..engine.stats import Stats
 from .json_lines import UNREADABLE
-from .source import Shard
+
+if TYPE_CHECKING:
+    from .source import Shard
 
 STATS, PROGRESS = ".stats.json", ".partial"
 ENDINGS = (".jsonl", ".jsonl.gz", ".gz", "")  # which the usual name of the stats leaves out
-SHARD_SUFFIX = r"\.shard-\d+-of-\d+(?=\.jsonl(\.gz)?$)"
+SHARD_SUFFIX = r"\.shard-\d+-of-\d+(?=(\.jsonl(\.gz)?|\.parquet)$)"
+USUAL_OUTPUT = r"\.out(\.shard-\d+-of-\d+)?\.jsonl$"
 
 
-def usual_output(source: Path, shard: Shard | None) -> Path:
+def usual_output(source: Path, shard: "Shard | None") -> Path:
     part = f".shard-{shard.number}-of-{shard.total}" if shard else ""
     return source.parent / f"{_stem(source)}.out{part}.jsonl"
+
+
+def ending_of(path: Path) -> str:
+    """That which tells a file's format, in front of any `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_own_file(path: Path) -> bool:
+    """Whether it is the results, the stats or the progress of some job."""
+    if path.name.endswith((STATS, PROGRESS)) or re.search(USUAL_OUTPUT, path.name):
+        return True
+    digests = [stats.results_sha256 for stats in map(read_stats, stats_paths(path)) if stats]
+    # While a job puts new results in place, the stats are ahead of them.
+    return bool(digests) and (progress_path(path).exists() or digest_of(path) in digests)
 
 
 def progress_path(results: Path) -> Path:

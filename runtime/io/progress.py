@@ -8,12 +8,13 @@ import fcntl
 import os
 import tempfile
 import threading
+import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date, timedelta
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -52,6 +53,7 @@ class Totals(Struct):
     truncated_rows: int = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
+    good_rows_checksum: int = 0  # a sum, so that shards' add up
 
     def count(self, record: Record) -> None:
         self.rows += 1
@@ -59,6 +61,8 @@ class Totals(Struct):
         self.truncated_rows += record.truncated
         self.prompt_tokens += record.prompt_tokens
         self.output_tokens += record.output_tokens
+        if not record.failed:
+            self.good_rows_checksum += zlib.crc32(b"%d" % record.line, record.input_crc32 or 0)
 
 
 class StoredRecords:
@@ -87,6 +91,7 @@ class Progress:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self.identity: Identity | None = None  # the stored one, if any of its rows is stored
+        self.replaces: str | None = None  # as in its header
         self.is_foreign = self.has_damaged_header = False
         self.resumed, self.totals = Totals(), Totals()  # of earlier runs, and of all
         with writing_to(path):
@@ -111,9 +116,10 @@ class Progress:
             self.is_foreign = True
         else:
             self._seed = None if header.format == 1 else seed_of(header.job)
-            self._keeps = any(record and not record.failed for _, record in self._scan())
-            self.identity = header.job if self._keeps else None
-            if not self._keeps:
+            self._keeps = any(record and _is_done(record) for _, record in self._scan())
+            if self._keeps:
+                self.identity, self.replaces = header.job, header.replaces
+            else:
                 self._warn_of_damage(sum(record is None for _, record in self._scan()))
 
     def recover(self, identity: Identity) -> None:
@@ -127,6 +133,26 @@ class Progress:
 
     def is_of(self, identity: Identity) -> bool:
         return self.identity is not None and not changed_settings(self.identity, identity)
+
+    def good_records(self) -> Iterator[Record]:
+        return (record for _, record in self._scan() if record and not record.failed)
+
+    def revise(
+        self,
+        identity: Identity,
+        source: Source,
+        intake: "Intake",
+        carried: Iterable[Record],
+        drops_failures: bool,
+        replaces: str | None,
+    ) -> None:
+        """Make the stored rows, and others from finished results, those of this job."""
+        stored = self._index(source, lambda record: True) if self.identity else ()
+        if stored and self._seed is None:
+            stored = format_1.upgraded(stored, source, intake)
+        records = (x for x in chain(stored, carried) if not (x.failed and drops_failures))
+        self.replaces = replaces
+        self._rewrite(identity, records)
 
     def resume(self, identity: Identity, source: Source, intake: "Intake") -> None:
         """Take in the stored rows that stand, if they are this job's."""
@@ -164,8 +190,9 @@ class Progress:
             self._file.seek(self._size)
             if not self._size:
                 self.identity, self._seed, self._keeps = identity, seed_of(identity), False
-                self._records = StoredRecords(self._file, rows, self._seed)
+                self._records, self.replaces = StoredRecords(self._file, rows, self._seed), None
                 self._write(seal(Header(FORMAT, identity)))
+            self._keeps |= self.replaces is not None
             if self.path:
                 os.fsync(self._file.fileno())
                 sync_folder(self.path)
@@ -213,11 +240,10 @@ class Progress:
                 yield range(start, start := start + len(line)), read_record(line, self._seed)
 
     def _index(self, source: Source, stands: Callable[[Record], bool]) -> StoredRecords:
-        """A row that failed is left out, to be tried again: more capacity may mend it."""
         stored, damaged = StoredRecords(self._file, len(source), self._seed), 0
         for extent, record in self._scan():
             self._size = extent.stop
-            if record and record.failed:
+            if record and not _is_done(record):
                 continue
             place = record and source.place_of(record.line)
             if not record or place is None or not self._is_sound(record):
@@ -242,7 +268,7 @@ class Progress:
             file = _open_locked(draft)
             try:
                 file.truncate(0)
-                file.write(seal(Header(FORMAT, identity)))
+                size = file.write(seal(Header(FORMAT, identity, self.replaces)))
                 file.writelines(seal(record, seed) for record in records)
                 file.flush()
                 os.fsync(file.fileno())
@@ -252,7 +278,8 @@ class Progress:
                 draft.unlink(missing_ok=True)
                 raise
         self._file.close()
-        self._file, self.identity, self._seed, self._size = file, identity, seed, 0
+        self._file, self.identity, self._seed, self._size = file, identity, seed, size
+        self.has_damaged_header = False
 
     def _write(self, line: bytes) -> None:
         self._size += self._file.write(line)
@@ -263,6 +290,11 @@ class Progress:
         while not is_last:
             is_last = self._closing.wait(SYNC_EVERY_S)
             os.fsync(self._file.fileno())
+
+
+def _is_done(record: Record) -> bool:
+    """A row that failed is tried again, since more capacity may mend it."""
+    return record.is_carried or not record.failed
 
 
 def _open_locked(path: Path) -> BinaryIO:

@@ -1,15 +1,10 @@
-"""Where rows come from: one `RowReader` for each format of input."""
+"""Where rows come from: the `RowReader` that each format of input has, and that of JSONL."""
 
-import gzip
 import json
 import re
-import sys
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
 from io import BufferedIOBase, BufferedReader
-from pathlib import Path
 from typing import Any, cast
 
 from ..errors import RowError, SetupError
@@ -17,7 +12,7 @@ from .json_lines import decode_object, filled_lines
 from .spool import Spool
 from .streams import OnRead, watched
 
-ARRAY = "is a JSON array, but must have one object a line; convert it with `jq -c '.[]'`"
+ARRAY = "is a JSON array; save it with a name that ends in .json, or convert it with `jq -c '.[]'`"
 PRETTY = "is pretty-printed JSON, but must have one object a line; convert it with `jq -c .`"
 
 
@@ -34,6 +29,10 @@ class RowReader(ABC):
 
         It is called once, and raises SetupError for input that is wrong as a whole.
         """
+
+    def reader_of(self, line: int) -> "RowReader":
+        """The one that tells this row's fields, if the input is made of several."""
+        return self
 
     def fields(self, line: int, row: bytes) -> dict[str, Any]:
         """Raises RowError. Rows are JSON objects unless a reader says otherwise."""
@@ -77,7 +76,8 @@ class JsonlReader(RowReader):
             return "ends its lines with carriage returns alone; convert it with `tr '\\r' '\\n'`"
         return (
             f"has no row: {error}. It must have one object a line (`jq -c .` converts "
-            "pretty-printed JSON), and be named .gz if it is compressed"
+            "pretty-printed JSON), or be named .csv, .tsv or .parquet, and be named .gz if it is "
+            "compressed"
         )
 
     def _check_start(self, first: bytes) -> None:
@@ -99,38 +99,3 @@ class JsonlFileReader(JsonlReader):
     def kept(self, offset: int) -> bytes:
         self._file.seek(offset)
         return next(filled_lines(cast(BufferedReader, self._file)), (0, b""))[1]
-
-
-class GzipReader(JsonlReader):
-    def rows(self, on_read: OnRead) -> Iterator[tuple[int, bytes]]:
-        self._file = gzip.GzipFile(fileobj=self._file, mode="rb")
-        with gzip_failures(self.name):
-            yield from super().rows(on_read)
-
-
-READERS = {".gz": GzipReader}  # by the name's ending; any other is JSONL
-
-
-@contextmanager
-def open_reader(path: Path | None) -> Iterator[RowReader]:
-    """A path of None is standard input."""
-    if path and path.is_dir():
-        raise SetupError(f"{path} is a folder; give a JSONL file")
-    if path and not path.exists():
-        raise SetupError(f"{path} does not exist")
-    with ExitStack() as files:
-        if path:
-            usual = JsonlFileReader if path.is_file() else JsonlReader
-            kind = READERS.get(path.suffix.lower(), usual)
-            reader = kind(files.enter_context(path.open("rb")), str(path))
-        else:
-            reader = JsonlReader(cast(BufferedIOBase, sys.stdin.buffer), "standard input")
-        yield files.enter_context(closing(reader))
-
-
-@contextmanager
-def gzip_failures(name: object) -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise SetupError(f"{name} is not a whole gzip file: {error}") from None

@@ -23,9 +23,10 @@ SEAL_BYTES = len(SEAL % 0)
 ANY_SEAL = re.compile(rb',"crc32":"[0-9a-f]{8}"}\n')
 
 
-class Header(Struct, tag_field="kind", tag="sparsegen progress"):
+class Header(Struct, tag_field="kind", tag="sparsegen progress", omit_defaults=True):
     format: int
     job: dict[str, Any] = {}
+    replaces: str | None = None  # the digest of the results that the job retries or extends
 
 
 class Lengths(NamedTuple):
@@ -65,13 +66,15 @@ class MaxLens(NamedTuple):
         return self.least <= max_len <= (self.most or max_len)
 
 
-class Record(Struct, kw_only=True):
+class Record(Struct, kw_only=True, omit_defaults=True):
     line: int
     failed: bool
     truncated: bool
     prompt_tokens: int
     output_tokens: int
     max_model_len: MaxLens = MaxLens(0, None)  # format 1 has none
+    input_crc32: int | None = None  # of the row; nor has it this
+    is_carried: bool = False  # over from finished results, so it stands even if it failed
     result: msgspec.Raw  # as it will stand in the result file
 
 

@@ -64,16 +64,17 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
         max_len = check_options(outline, options).mode.max_len
         identify_with = partial(identify, source, outline, _fingerprint(outline))
         options, identity = inherit(options, destination, identify_with)
+        identity.setdefault("date", _date_of(job, destination, identity))
+        options = _with_date(options, identity["date"])
+        intake = Intake(outline, options)
+        source.read_as(OF_FORMAT_1 if began_in_format_1(identity) else _dialect(options))
+        if any(job.revision):
+            job.revision.apply(destination, source, identity, intake)
         if stats := destination.claim(identity):
             _warn_of_other_limit(stats, max_len)
             return Outcome(stats, was_finished=True)
 
-        recorded = progress.identity if progress.is_of(identity) else None
-        identity.setdefault("date", (recorded or {}).get("date") or str(date.today()))
-        options = _with_date(options, identity["date"])
-        intake = Intake(outline, options)
         source.warnings = _warnings(job, outline)
-        source.read_as(OF_FORMAT_1 if began_in_format_1(identity) else _dialect(options))
         progress.resume(identity, source, intake)
         source.plan(intake.sampling, outline.config.context, options.capacity.prefix_caching)
 
@@ -127,6 +128,7 @@ def run_file(
             prompt_tokens=sum(result.prompt_tokens for result in counted),
             output_tokens=sum(map(output_tokens, counted)),
             max_model_len=MaxLens.of_results(row.lengths, results, intake.max_len),
+            input_crc32=source.checksum_at(line),
             result=msgspec.Raw(encode(row.form.answer(results, engine.model))),
         )
         progress.append(place, record)
@@ -148,7 +150,7 @@ def run_file(
     stats, totals = engine.stats, progress.totals
     stats.rows, stats.resumed_rows = totals.rows, progress.resumed.rows
     stats.failed_rows, stats.truncated_rows = totals.failed_rows, totals.truncated_rows
-    stats.prompt_tokens = totals.prompt_tokens
+    stats.prompt_tokens, stats.good_rows_checksum = totals.prompt_tokens, totals.good_rows_checksum
     stats.output_tokens += progress.resumed.output_tokens
     stats.input_lines = source.lines.packed() if source.shard else None
     destination.finish(identity, stats)
@@ -164,6 +166,14 @@ def _fingerprint(outline: Outline) -> str:
     assert outline.checkpoint, "a file is run on a checkpoint"
     with checkpoint_failures(outline.name):
         return outline.checkpoint.fingerprint()
+
+
+def _date_of(job: Job, destination: Destination, identity: Identity) -> str:
+    """The day on which the job began."""
+    progress = destination.progress
+    is_new = job.overwrite and not progress.is_of(identity)
+    days = [] if is_new else [earlier.get("date") for earlier in destination.earlier_jobs()]
+    return next(filter(None, days), str(date.today()))
 
 
 def _with_date(options: Options, day: str) -> Options:

@@ -20,7 +20,7 @@ from .json_lines import UNREADABLE, escape_controls, shown
 from .names import PROGRESS, SHARD_SUFFIX, STATS, digest_of, read_stats, stats_paths
 from .row_lines import RowLines
 from .source import Shard
-from .writers import writer_for
+from .writers import read_results
 
 NAMED_LINES = 20
 EXPLAINED = {"breakeven": "breakeven (`auto` reads rows in other ways on other kinds of device)"}
@@ -77,7 +77,7 @@ class ShardFile:
 
     def results(self) -> Generator[tuple[int, bytes], None, None]:
         """Each with its input line. One that cannot be read is left out, and so will be missed."""
-        with closing(writer_for(self.path).read(self.path)) as results:
+        with closing(read_results(self.path)) as results:
             last = 0
             for result in results:
                 with suppress(*UNREADABLE, ValueError):
@@ -132,16 +132,18 @@ class Merger:
         stats = merge_stats([file.stats for file in self._files.values()])
         stats.rows = len(self._first.lines) - missing
         identity = self._first.identity | {"shard": "some" if missing else None}
-        with Destination(output, None, overwrite) as destination:
-            results = (result for _, _, result in self._in_order() if result)
+        with Destination(output, (), overwrite) as destination:
             if destination.claim(_undated(identity)) is None:
-                destination.replace(identity, stats, results)
-            elif not _holds(output, results):  # a shard was run again, or edited
+                destination.replace(identity, stats, self._results)
+            elif not _holds(output, self._results()):  # a shard was run again, or edited
                 raise SetupError(
                     f"{output} has other results than these shards; pass --overwrite to replace "
                     "it, or change -o"
                 )
         return stats
+
+    def _results(self) -> Iterator[bytes]:
+        return (result for _, _, result in self._in_order() if result)
 
     def _add(self, file: ShardFile) -> None:
         for other in list(self._files.values())[:1]:
@@ -184,5 +186,6 @@ def _undated(identity: Identity) -> Identity:
 
 
 def _holds(path: Path, results: Iterable[bytes]) -> bool:
-    with closing(writer_for(path).read(path)) as stored:
-        return all(old == new for old, new in zip_longest(map(escape_controls, stored), results))
+    with closing(read_results(path)) as stored:
+        pairs = zip_longest(stored, results, fillvalue=b"null")
+        return all(msgspec.json.decode(old) == msgspec.json.decode(new) for old, new in pairs)

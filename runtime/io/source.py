@@ -4,23 +4,28 @@ import hashlib
 import re
 import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import filterfalse, islice
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from ..config.settings import Sampling
 from ..errors import SetupError, log
 from ..requests.fields import Dialect
 from ..requests.rows import Request, Result
+from .conversations import prompt_fields
 from .forms import Parsed
+from .inputs import Input, open_reader
 from .parsing import RowParser
 from .planning import Planner
-from .readers import RowReader, open_reader
+from .readers import RowReader
 from .reading import Reading
 from .row_lines import RowLines
 from .row_warnings import RowWarnings
 from .streams import OnRead, ReadingNotices, unwatched
+
+if TYPE_CHECKING:
+    from .row_template import RowTemplate
 
 
 class Shard(NamedTuple):
@@ -50,19 +55,28 @@ class Source:
         limit: int | None,
         shard: Shard | None = None,
         planner: Planner | None = None,
+        template: "RowTemplate | None" = None,
+        earlier: Collection[str] = (),
     ) -> None:
-        """Without a planner, the rows can be had only as they come."""
-        self.reading, self.limit, self.shard = reading, limit, shard
+        """planner: without one, the rows can be had only as they come
+        earlier: the digests of inputs that this one may extend
+        """
+        self.reading, self.limit, self.shard, self.template = reading, limit, shard, template
+        self.begins_with = {hashlib.sha256().hexdigest()}  # the empty input, and any of those
         self.lines = RowLines()  # of all shards
         self.warnings = RowWarnings()
-        self._reader, self.name, self._parser = reader, reader.name, RowParser(reader, reading)
+        self._reader, self.name = reader, reader.name
+        self._parser = RowParser(reader, reading, template)
         self._planner, self._plan = planner, None
         # For each of its own rows: where the reader keeps it, and a way to notice an edit.
         self._offsets, self._checksums = array("q"), array("I")
         digest, (first, step) = hashlib.sha256(), shard or (0, 1)
         rows = islice(reader.rows(ReadingNotices(reader.name)), limit)
         for index, (line, row) in enumerate(rows):
-            digest.update(b"%d %b\n" % (line, row))
+            kind = b"" if reader.reader_of(line).has_options else b"table "
+            digest.update(b"%d %b%b\n" % (line, kind, row))
+            if earlier and (so_far := digest.hexdigest()) in earlier:
+                self.begins_with.add(so_far)
             self.lines.add(line)
             if index % step == first:
                 self._offsets.append(reader.keep(row))
@@ -88,6 +102,10 @@ class Source:
         row = self.lines.row_at(line)
         return None if row is None or row not in self._own_rows else self._own_rows.index(row)
 
+    def checksum_at(self, line: int) -> int | None:
+        place = self.place_of(line)
+        return None if place is None else self._checksums[place]
+
     def read_as(self, dialect: Dialect) -> None:
         self._parser.dialect = dialect
 
@@ -106,13 +124,15 @@ class Source:
             if zlib.crc32(row) != self._checksums[place]:
                 raise SetupError(f"{self.name} was changed while the job ran; restore it to go on")
             on_read(len(row))
-            for parsed in self._parser.parse(self.lines.line_of(own[place]), row):
-                self.warnings.check(parsed)
+            for parsed in self._parser.parse(line := self.lines.line_of(own[place]), row):
+                if self._parser.has_options(line):
+                    self.warnings.check(parsed)
                 if plan and isinstance(parsed.row, Request):
                     parsed = Parsed(plan.planned(own[place], parsed.row), parsed.form)
                 yield parsed
 
 
 def read_all(path: Path | None, reading: Reading, limit: int | None) -> list[Request | Result]:
-    with open_reader(path) as reader:
+    source = Input.of(path) if path else Input.of()
+    with open_reader(source, frozenset(prompt_fields(reading))) as reader:
         return [row for row, _ in Source(reader, reading, limit).rows()]

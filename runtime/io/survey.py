@@ -10,6 +10,7 @@ from ..engine.core import check_options
 from ..modes.table import settle_mode
 from ..requests.intake import Intake
 from ..requests.rows import Request, Result
+from .forms import PROMPT_STRIDE
 from .prefix_counts import PrefixCounts
 from .source import Source
 
@@ -26,6 +27,7 @@ class Survey:
     most_output_tokens: int = 0
     least_cache: int = 0  # tokens, for the longest row alone
     ample_cache: int = 0  # and for the longest of them to fill all request slots
+    first_prompt: tuple[int, str] | None = None  # its line, and its text as the model gets it
     shared_cache: int | None = None  # for neighbours to fill them, if they share prefixes
 
 
@@ -38,6 +40,8 @@ def survey(
     counts = PrefixCounts(blueprint.layout.page_size, max_seqs, capacity.kv_cache_tokens)
     source.plan(intake.sampling, outline.config.context, capacity.prefix_caching)
     found = Survey(max_seqs, blueprint.token_bytes, rows=len(source))
+
+    firsts: list[tuple[int, list[int]]] = []
 
     def note_bad(result: Result) -> None:
         found.bad_rows += 1
@@ -56,6 +60,7 @@ def survey(
                 note_bad(row)
                 continue
             prompt, samples = len(row.prompt), len(row.continuations)
+            firsts[:] = [min([*firsts, (row.request.line or 0, row.prompt)])]
             found.prompt_tokens += prompt
             found.longest_prompt = max(found.longest_prompt, prompt)
             found.most_output_tokens += samples * (row.wanted - prompt)
@@ -69,4 +74,8 @@ def survey(
     found.least_cache, found.ample_cache = max(longest, default=0), sum(longest)
     found.cached_tokens = counts.cached_tokens
     found.shared_cache = counts.peak_tokens if counts.cached_tokens else None
+    if firsts and (tokenizer := outline.tokenizer):
+        [(line, tokens)] = firsts
+        text = b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
+        found.first_prompt = line % PROMPT_STRIDE, text
     return found

@@ -13,12 +13,12 @@ from ..errors import SetupError
 from .json_lines import encode
 
 
-def check_writable(path: Path, source: Path | None) -> None:
+def check_writable(path: Path, *sources: Path | None) -> None:
     if path.exists() and not path.is_file():
         raise SetupError(f"cannot write {path}: it is a folder or a device; name a file")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise SetupError(f"cannot write {path}: its folder is missing or read-only")
-    if source and source.exists() and path.exists() and path.samefile(source):
+    if path.exists() and any(x and x.exists() and path.samefile(x) for x in sources):
         raise SetupError(f"cannot write {path}: it is the input")
 
 

@@ -53,7 +53,7 @@ class Arrangement(NamedTuple):
         """first_row: keeps the groups of different indexes apart"""
         group = first_row + int(self.groups[row])
         outlook = Outlook(float(self.shared[row]), int(self.crowds[row]), group)
-        return PlannedRequest(**asdict(request) | {"outlook": outlook})
+        return PlannedRequest(**asdict(request), outlook=outlook)
 
 
 class PrefixIndex:
@@ -109,7 +109,8 @@ class PrefixIndex:
                 is_most = (counted < sizes[members] / 2) & (sizes[members] / 2 <= likely)
                 groups[members[is_most]] = members[firsts].repeat(counts)[is_most]
                 places, counted = _gathered(places, members, firsts, counts), likely
-        return Arrangement(places, saved / sizes.clip(min=1), crowds, groups)
+        saved /= sizes.clip(min=1)
+        return Arrangement(places, saved, crowds, groups)
 
     def _crowds(self, sampling: Sampling, context: int) -> NDArray[np.int16]:
         """A row runs beside the samples that are at least half as long."""

@@ -8,8 +8,8 @@ import pytest
 
 from sparsegen.runtime.config.settings import Breakeven, Sampling
 from sparsegen.runtime.io import parsing
+from sparsegen.runtime.io.inputs import Input, open_reader
 from sparsegen.runtime.io.planning import Planner
-from sparsegen.runtime.io.readers import open_reader
 from sparsegen.runtime.io.reading import Reading
 from sparsegen.runtime.io.source import Shard, Source
 from sparsegen.runtime.modes import table
@@ -35,7 +35,7 @@ def questions(documents, each):
 
 
 def planned(path, reading=Reading(), shard=None, reorders=True):  # noqa: B008
-    with open_reader(path) as reader:
+    with open_reader(Input.of(path), frozenset()) as reader:
         source = Source(reader, reading, None, shard, Planner())
         source.plan(Sampling(), 10**6, reorders)
         return {row.line: row.outlook for row, _ in source.rows()}
@@ -149,3 +149,11 @@ def test_auto_goes_on_as_it_began_on_any_device(job, interrupted):
     assert "Resuming: 1 of 9" in job.run().stderr
     assert job.output.read_bytes() == job.expected
     assert "already finished" in job.run().stderr
+
+
+def test_an_extension_decides_for_new_rows_as_the_job_began(job):
+    job.run("--limit", 3)
+    first = job.output.read_bytes().splitlines()
+    job.on(OTHER_GPU).run("--extend")
+    assert job.output.read_bytes().splitlines() == first + job.expected.splitlines()[3:]
+    assert stats_of(job.output)["rows_read_sparse"] > 0

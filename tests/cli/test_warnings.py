@@ -102,5 +102,5 @@ def test_a_long_first_pass_says_how_far_it_is(tmp_path, monkeypatch, filler):
 
     monkeypatch.setattr(streams, "FIRST_NOTICE_S", 0)
     monkeypatch.setattr(streams, "NOTICE_EVERY_S", 0)
-    said = gen("run", source, "-o", tmp_path / "no/folder").stderr
+    said = gen("run", source, "-m", tmp_path / "no/model").stderr
     assert all(f"Reading {source}: {size} MB so far" in said for size in (1, 2, 3))

@@ -171,3 +171,15 @@ def test_another_jobs_shards_do_not_choose_the_mode():
     restore("shards", "*.shard-0-*")
     run(*JOBS["default"], "--shard", "1/2", "--seed", 1)
     assert read_json(SHARDS[1].with_suffix(".stats.json"))["mode"] == "auto"
+
+
+@pytest.mark.parametrize("patterns", [["*.partial"], ["results.jsonl", "*.stats.json"]])
+def test_a_job_is_extended_and_retried(patterns):
+    restore("default", *patterns)
+    rows = Path("rows.jsonl").read_bytes()
+    Path("rows.jsonl").write_bytes(b'{"prompt":"other"}\n' + rows.partition(b"\n")[2])
+    assert gen(*JOBS["default"], "--retry-failed").exit_code == 2
+    Path("rows.jsonl").write_bytes(rows + b'\n{"prompt":"more"}')
+    run(*JOBS["default"], "--extend", "--retry-failed")
+    assert_same_rows(read_rows(RESULTS)[:-1], released_rows("default"))
+    assert (read_json(STATS)["mode"], read_json(STATS)["resumed_rows"] >= 4) == ("sparse", True)

@@ -1,0 +1,1 @@
+"""The formats beside JSONL. Their libraries are imported only for a job that needs them."""
