@@ -17,6 +17,8 @@ class DecoderConfig:
     norm: Literal["rms", "rms_offset", "layer"] = "rms"  # "rms_offset" scales by 1 + w
     parallel_residual: bool = False  # the mixer and the MLP read the same input
     embedding_scale: float | None = None
+    rounds_embedding_scale: bool = False  # to the model's type, as it was in training
+    logit_divisor: float | None = None
     logit_cap: float | None = None
 
     @property

@@ -21,18 +21,18 @@ class Layer:
         hidden, names = load.config.hidden, load.names
         at = f"{names.root}{names.layer}.{index}."
 
-        def output_norm(name: str | None) -> Norm | None:
+        def norm(name: str | None) -> Norm | None:
             return load.norm(at + name, hidden) if name else None
 
-        self.mixer_norm = load.norm(at + names.mixer_norm, hidden)
+        self.mixer_norm = norm(names.mixer_norm)
         self.mixer: Attention = MIXERS[type(spec.mixer)](load, at, spec.mixer, index)
-        self.mixer_output_norm = output_norm(names.mixer_output_norm)
-        self.mlp_norm = load.norm(at + names.mlp_norm, hidden)
+        self.mixer_output_norm = norm(names.mixer_output_norm)
+        self.mlp_norm = norm(names.mlp_norm)
         if isinstance(spec.mlp, ExpertsSpec):
-            self.mlp = Mixture(load, at + "mlp.", spec.mlp)
+            self.mlp = Mixture(load, at, spec.mlp)
         else:
             self.mlp = Mlp(load, [at + name for name in names.up], at + names.down, spec.mlp)
-        self.mlp_output_norm = output_norm(names.mlp_output_norm)
+        self.mlp_output_norm = norm(names.mlp_output_norm)
 
 
 class Decoder:
@@ -44,27 +44,28 @@ class Decoder:
         self.device: torch.device = self.vocabulary.embedding.device
         self.dtype = load.dtype
         ropes = dict.fromkeys(mixer.rope for mixer in config.mixers if mixer.rope)
-        self._angles = {rope: rope.table(config.context, self.device) for rope in ropes}
+        self._rotations = {rope: rope.table(config.context, self.device) for rope in ropes}
         self._positions = None
         if names.positions:
             table = load.plain(names.root + names.positions, config.context, config.hidden)
             self._positions = table.values
         self.layers = [Layer(load, spec, index) for index, spec in enumerate(config.layers)]
         self._final_norm = load.norm(names.root + names.final_norm, config.hidden)
+        load.warn_of_unused()
 
     def forward(self, batch: Batch) -> Tensor | None:
         """Extend the cache; return final states [R, hidden], or None if no row needs logits."""
-        kernels, positions = self.kernels, batch.positions
+        positions = batch.positions
         residual = self.vocabulary.embed(batch.tokens)
         if self._positions is not None:
             residual += self._positions.index_select(0, positions)
-        angles = {rope: table.index_select(0, positions) for rope, table in self._angles.items()}
+        rotations = {rope: table.at(positions) for rope, table in self._rotations.items()}
 
         update = update_norm = None  # the last MLP's output, which the next norm adds on its way
         for layer in self.layers:
             mixer, is_last = layer.mixer, layer is self.layers[-1]
-            normed = kernels.add_norm(residual, update, layer.mixer_norm, update_norm)
-            query = mixer.write(normed, mixer.rope and angles[mixer.rope], batch.cache)
+            normed = self._add_norm(residual, update, layer.mixer_norm, update_norm)
+            query = mixer.write(normed, mixer.rope and rotations[mixer.rope], batch.cache)
             batch.cache.observe(mixer, query)
             # Past the last layer's keys and values, only the rows that need logits matter.
             if is_last and len(batch.logit_rows) == 0:
@@ -75,7 +76,7 @@ class Decoder:
                 residual = residual.index_select(0, batch.logit_rows)
             update = self._after_mixer(layer, residual, attended.flatten(1))
             update_norm = layer.mlp_output_norm
-        return kernels.add_norm(residual, update, self._final_norm, update_norm)
+        return self._add_norm(residual, update, self._final_norm, update_norm)
 
     def logits(self, states: Tensor) -> Tensor:
         """[R, vocabulary]"""
@@ -89,9 +90,24 @@ class Decoder:
         """Add the mixer's output to the residual; return the MLP's, in parts [S, T, hidden]."""
         projected = self.ranks.summed(layer.mixer.out.in_parts(attended), self.dtype)
         if self.config.parallel_residual:
-            normed = self.kernels.add_norm(residual, None, layer.mlp_norm)
+            normed = self._add_norm(residual, None, layer.mlp_norm)
             residual += projected.sum(0)
         else:
             norms = layer.mlp_norm, layer.mixer_output_norm
-            normed = self.kernels.add_norm(residual, projected, *norms)
+            normed = self._add_norm(residual, projected, *norms)
         return self.ranks.summed(layer.mlp.forward(normed), self.dtype)
+
+    def _add_norm(
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        norm: Norm | None,
+        update_norm: Norm | None = None,
+    ) -> Tensor:
+        """As the kernel. A block that has only an output norm reads the residual itself."""
+        if norm:
+            return self.kernels.add_norm(residual, update, norm, update_norm)
+        if update is not None:
+            assert update_norm, "a block has a norm before it or after it"
+            self.kernels.add_norm(residual, update, update_norm, update_norm)  # only for the sum
+        return residual

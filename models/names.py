@@ -1,9 +1,31 @@
 """What each family's tensors are called."""
 
+import re
 from dataclasses import dataclass, replace
 
 # What a multimodal checkpoint may put before the names of its text half.
 WRAPPER_ROOTS = ("model.language_model.", "language_model.")
+# Tensors that text has no use for: a wrapper's vision half, buffers that older code saved, and
+# scales for activations and caches, which are measured here as they come.
+IDLE_TENSORS = re.compile(
+    r"^(model\.)?(vision_tower|multi_modal_projector)\."
+    r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+    r"|\.(attn|attention)\.(masked_)?bias$"
+    r"|\.(input|k|v|kv)_scale$"
+)
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """The modules of a mixture, within its `block`."""
+
+    block: str = "mlp"
+    router: str = "gate"
+    router_bias: str = "gate.e_score_correction_bias"
+    up: tuple[str, str] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    shared: str = "shared_experts"
+    shared_gate: str = "shared_expert_gate"
 
 
 @dataclass(frozen=True)
@@ -13,11 +35,11 @@ class Names:
     root: str  # which a checkpoint of the bare model leaves out
     embedding: str
     layer: str
-    mixer_norm: str
+    mixer_norm: str | None
     qkv: tuple[str, ...]
     out: str
-    mlp_norm: str
-    up: tuple[str, ...]
+    mlp_norm: str | None
+    up: tuple[str, ...]  # a gated MLP's one module holds the gate first
     down: str
     final_norm: str
     head: str = "lm_head"
@@ -25,6 +47,8 @@ class Names:
     mixer_output_norm: str | None = None
     mlp_output_norm: str | None = None
     head_norms: tuple[str, ...] = ()
+    experts: ExpertNames = ExpertNames()
+    draft_layers: bool = False  # layers past the last predict further tokens, and are not run
     transposed: bool = False  # layers store [in, out]
     qkv_by_head: bool = False  # each head's query, key and value lie together
 
@@ -47,6 +71,20 @@ GEMMA_NAMES = replace(
     mixer_output_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
     mlp_output_norm="post_feedforward_layernorm",
+)
+OLMO_NAMES = replace(GEMMA_NAMES, mixer_norm=None, mlp_norm=None)
+GLM_NAMES = replace(LLAMA_NAMES, up=("mlp.gate_up_proj",))
+GLM4_NAMES = replace(
+    GLM_NAMES, mixer_output_norm="post_self_attn_layernorm", mlp_output_norm="post_mlp_layernorm"
+)
+PHI3_NAMES = replace(GLM_NAMES, qkv=("self_attn.qkv_proj",))
+DEEPSEEK_NAMES = replace(LLAMA_NAMES, draft_layers=True)
+QWEN2_MOE_NAMES = replace(LLAMA_NAMES, experts=ExpertNames(shared="shared_expert"))
+MIXTRAL_NAMES = replace(
+    LLAMA_NAMES, experts=ExpertNames("block_sparse_moe", up=("w1", "w3"), down="w2")
+)
+MINIMAX_NAMES = replace(
+    DEEPSEEK_NAMES, experts=replace(MIXTRAL_NAMES.experts, router_bias="e_score_correction_bias")
 )
 GPT_NEOX_NAMES = Names(
     root="gpt_neox.",

@@ -2,12 +2,41 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from .errors import CheckpointError
+
+# Every option of RoPE is mathematics, so one that is not here is refused.
+KNOWN_OPTIONS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "llama_4_scaling_beta"),
+    *("factor", "original_max_position_embeddings", "attention_factor"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    # Published checkpoints carry these, and transformers ignores them for text.
+    *("attn_factor", "extrapolation_factor", "finetuned", "max_position_embeddings"),
+    *("mrope_interleaved", "mrope_section"),
+}
+
+
+class Rotation(NamedTuple):
+    """What RoPE does at each of T positions."""
+
+    angles: Tensor  # [T, rotated channels] float32: cosines, then sines
+    query_gains: Tensor | None  # [T, 1, 1] float32
+
+    def at(self, positions: Tensor) -> "Rotation":
+        gains = None if self.query_gains is None else self.query_gains.index_select(0, positions)
+        return Rotation(self.angles.index_select(0, positions), gains)
+
+
+class QueryGrowth(NamedTuple):
+    """Queries are scaled by 1 + beta * ln(1 + position // period), as in Llama 4."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,10 +46,13 @@ class Rope:
     frequencies: Tensor  # [rotated channels / 2] float32
     gain: float  # on cosines and sines
     context: int  # the longest text that the stretching is meant for
+    query_growth: QueryGrowth | None = None
 
     @classmethod
     def from_config(cls, config: dict[str, Any], channels: int) -> Self:
         options, context = rope_options(config), config["max_position_embeddings"]
+        if unknown := options.keys() - KNOWN_OPTIONS:
+            raise CheckpointError(f"RoPE option {min(unknown)!r} is not supported")
         theta = options.get("rope_theta", config.get("rope_theta", 10_000.0))
         base = 1.0 / theta ** (torch.arange(0, channels, 2).float() / channels)
         key = "original_max_position_embeddings"
@@ -39,16 +71,23 @@ class Rope:
                 return cls(
                     frequencies, _yarn_gain(options, factor), max(context, int(trained * factor))
                 )
+            case "longrope":
+                # transformers changes factors as a text grows, which would spoil the cached keys.
+                factors = options["long_factor" if context > trained else "short_factor"]
+                gain = _longrope_gain(options, options.get("factor", context / trained), trained)
+                return cls(_longrope(base, factors), gain, context)
             case other:
                 raise CheckpointError(
                     f"RoPE type {other!r} is not supported; these are: default, dynamic, linear, "
-                    "llama3 and yarn"
+                    "llama3, longrope and yarn"
                 )
 
-    def table(self, positions: int, device: torch.device) -> Tensor:
-        """[positions, rotated channels] float32: cosines, then sines."""
-        angles = torch.arange(positions, device=device)[:, None] * self.frequencies.to(device)
-        return torch.cat([angles.cos(), angles.sin()], 1) * self.gain
+    def table(self, positions: int, device: torch.device) -> Rotation:
+        places, gains = torch.arange(positions, device=device)[:, None], None
+        angles = places * self.frequencies.to(device)
+        if growth := self.query_growth:
+            gains = 1 + growth.beta * (places[:, None] // growth.period).log1p()
+        return Rotation(torch.cat([angles.cos(), angles.sin()], 1) * self.gain, gains)
 
 
 def rope_options(config: dict[str, Any]) -> dict[str, Any]:
@@ -68,6 +107,17 @@ def _llama3(base: Tensor, options: dict[str, Any], trained: int) -> Tensor:
     turns = trained * base / (2 * math.pi)
     low, high = options["low_freq_factor"], options["high_freq_factor"]
     return _blend(base, options["factor"], (turns - low) / (high - low))
+
+
+def _longrope(base: Tensor, factors: list[float]) -> Tensor:
+    """Ding et al., 2024: each pair of channels has a factor of its own."""
+    if len(factors) != len(base):
+        raise CheckpointError(f"longrope has {len(factors)} factors, for {len(base)} frequencies")
+    return base / torch.tensor(factors, dtype=torch.float32)
+
+
+def _longrope_gain(options: dict[str, Any], factor: float, trained: int) -> float:
+    return options.get("attention_factor", math.sqrt(1 + math.log(max(factor, 1), trained)))
 
 
 def _yarn(

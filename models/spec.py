@@ -1,7 +1,7 @@
 """A model is a list of `LayerSpec`s. Each has a mixer, which declares its cache, and an MLP."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from ..kernels.layout import Activation, Routing
 from .cache_spec import CacheSpec, CacheTensor
@@ -19,7 +19,8 @@ class AttentionSpec:
     rope: Rope | None
     window: int | None = None  # the latest tokens that a query sees; None for all
     logit_cap: float | None = None
-    qk_norm: bool = False
+    qk_norm: Literal["each_head", "all_heads"] | None = None  # what one norm spans
+    interleaved: bool = False  # the checkpoint's RoPE pairs channel 2i with 2i + 1
     qkv_bias: bool = False
     out_bias: bool = False
     indexer: ClassVar[None] = None
@@ -100,6 +101,7 @@ class ExpertsSpec:
     activation: Activation
     routing: Routing
     shared: MlpSpec | None = None  # that every token also goes through
+    shared_gate: bool = False  # a sigmoid of the token scales the shared MLP's output
 
 
 MixerSpec = AttentionSpec | LatentAttentionSpec

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .. import names
 from ..config import DecoderConfig
 from ..errors import CheckpointError
-from ..names import GEMMA_NAMES, GPT2_NAMES, GPT_NEOX_NAMES, LLAMA_NAMES, Names
+from ..names import LLAMA_NAMES, Names
 from ..weights.choice import stored_format
 from ..weights.format import WeightFormat
-from . import gemma, mixtures, plain
+from . import gemma, mixtures, plain, variants
+from .options import refuse_unfollowed
 from .plain import Json
 
 
@@ -17,7 +19,7 @@ from .plain import Json
 class Family:
     parse: Callable[[Json], DecoderConfig]
     names: Names = LLAMA_NAMES
-    follows: tuple[str, ...] = ()  # of REFUSED_OPTIONS
+    follows: tuple[str, ...] = ()  # of the options that are otherwise refused
 
 
 class Architecture(NamedTuple):
@@ -26,27 +28,41 @@ class Architecture(NamedTuple):
     format: WeightFormat  # as the weights are stored
 
 
+PARTIAL_ROPE = ("partial_rotary_factor",)
+DUAL_CHUNKS = ("dual_chunk_attention_config",)
+GEMMA_OPTIONS = ("final_logit_softcapping", "query_pre_attn_scalar")
 FAMILIES = {  # keyed by the checkpoint's model_type
     "deepseek_v2": Family(mixtures.deepseek_v2),
-    "deepseek_v3": Family(mixtures.deepseek_v3),
-    "deepseek_v32": Family(mixtures.deepseek_v32),
-    "gemma2": Family(
-        gemma.gemma2, GEMMA_NAMES, ("attn_logit_softcapping", "final_logit_softcapping")
-    ),
-    "gemma3_text": Family(gemma.gemma3, GEMMA_NAMES, ("final_logit_softcapping",)),
-    "glm4_moe_lite": Family(mixtures.glm4_moe_lite),
-    "glm_moe_dsa": Family(mixtures.glm_moe_dsa),
-    "gpt2": Family(plain.gpt2, GPT2_NAMES),
-    "gpt_neox": Family(plain.gpt_neox, GPT_NEOX_NAMES),
+    "deepseek_v3": Family(mixtures.deepseek_v3, names.DEEPSEEK_NAMES),
+    "deepseek_v32": Family(mixtures.deepseek_v32, names.DEEPSEEK_NAMES),
+    "gemma2": Family(gemma.gemma2, names.GEMMA_NAMES, (*GEMMA_OPTIONS, "attn_logit_softcapping")),
+    "gemma3_text": Family(gemma.gemma3, names.GEMMA_NAMES, GEMMA_OPTIONS),
+    "glm": Family(variants.glm, names.GLM_NAMES, PARTIAL_ROPE),
+    "glm4": Family(variants.glm, names.GLM4_NAMES, PARTIAL_ROPE),
+    "glm4_moe": Family(mixtures.glm4_moe, names.DEEPSEEK_NAMES, PARTIAL_ROPE),
+    "glm4_moe_lite": Family(mixtures.glm4_moe_lite, names.DEEPSEEK_NAMES),
+    "glm_moe_dsa": Family(mixtures.glm_moe_dsa, names.DEEPSEEK_NAMES),
+    "gpt2": Family(plain.gpt2, names.GPT2_NAMES),
+    "gpt_neox": Family(plain.gpt_neox, names.GPT_NEOX_NAMES, PARTIAL_ROPE),
+    "granite": Family(variants.granite, follows=variants.GRANITE_MULTIPLIERS),
+    "kimi_k2": Family(mixtures.deepseek_v3, names.DEEPSEEK_NAMES),
     "llama": Family(plain.llama),
-    "ministral": Family(plain.mistral),
-    "mistral": Family(plain.mistral),
-    "qwen2": Family(plain.qwen2),
-    "qwen3": Family(plain.qwen3),
-    "qwen3_moe": Family(mixtures.qwen3_moe),
+    "minimax_m2": Family(mixtures.minimax_m2, names.MINIMAX_NAMES, (*PARTIAL_ROPE, "rotary_dim")),
+    "ministral": Family(variants.mistral),
+    "ministral3": Family(variants.ministral3, follows=("llama_4_scaling_beta",)),
+    "mistral": Family(variants.mistral),
+    "mixtral": Family(mixtures.mixtral, names.MIXTRAL_NAMES),
+    "olmo2": Family(variants.olmo2, names.OLMO_NAMES),
+    "olmo3": Family(variants.olmo3, names.OLMO_NAMES),
+    "phi3": Family(variants.phi3, names.PHI3_NAMES, PARTIAL_ROPE),
+    "qwen2": Family(plain.qwen2, follows=DUAL_CHUNKS),
+    "qwen2_moe": Family(mixtures.qwen2_moe, names.QWEN2_MOE_NAMES, DUAL_CHUNKS),
+    "qwen3": Family(plain.qwen3, follows=DUAL_CHUNKS),
+    "qwen3_moe": Family(mixtures.qwen3_moe, follows=DUAL_CHUNKS),
+    "smollm3": Family(variants.smollm3, follows=("no_rope_layers",)),
 }
-# Multimodal models, with the family of their text half.
-WRAPPERS = {"gemma3": "gemma3_text"}
+# Multimodal models, with the family of their text half if that names none.
+WRAPPERS = {"gemma3": "gemma3_text", "mistral3": "mistral"}
 WRAPPER_OPTIONS = (
     "dtype",
     "eos_token_id",
@@ -54,16 +70,6 @@ WRAPPER_OPTIONS = (
     "quantization_config",
     "tie_word_embeddings",
     "torch_dtype",
-)
-
-# Each changes the mathematics, in a way that only some families follow, or none.
-REFUSED_OPTIONS = (
-    "add_cross_attention",
-    "attn_logit_softcapping",
-    "dual_chunk_attention_config",
-    "final_logit_softcapping",
-    "quantization",  # MLX's
-    "use_bidirectional_attention",
 )
 
 
@@ -74,7 +80,7 @@ def text_config(config: Json) -> Json:
     if not isinstance(inner := config.get("text_config") or {}, dict):
         raise CheckpointError("config.json has a text_config that is no JSON object")
     outer = {name: config[name] for name in WRAPPER_OPTIONS if config.get(name) is not None}
-    return inner | outer | {"model_type": model_type}
+    return {"model_type": model_type, "tie_word_embeddings": True} | inner | outer
 
 
 def parse_config(config: Json) -> Architecture:
@@ -82,9 +88,7 @@ def parse_config(config: Json) -> Architecture:
     if not (family := FAMILIES.get(str(model_type))):
         known = ", ".join(sorted(FAMILIES | WRAPPERS))
         raise CheckpointError(f"model family {model_type!r} is not supported; these are: {known}")
-    for option in REFUSED_OPTIONS:
-        if config.get(option) and option not in family.follows:
-            raise CheckpointError(f"config.json sets {option!r}, which is not supported")
+    refuse_unfollowed(config, family.follows)
     try:
         decoder = family.parse(config)
         if not decoder.layers:

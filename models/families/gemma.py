@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from ..config import DecoderConfig
-from ..rope import Rope
 from ..spec import AttentionSpec, MlpSpec
-from .plain import FULL, SLIDING, Json, activation_of, attention_of, decoder_of, windows_of
+from .plain import Json, activation_of, attention_of, decoder_of, ropes_by_layer_type, windows_of
 
 # What transformers assumes where config.json is silent. Published Gemma 3 configs lean on it.
 DEFAULTS = {
@@ -42,14 +41,8 @@ def gemma2(config: Json) -> DecoderConfig:
 
 def gemma3(config: Json) -> DecoderConfig:
     config = GEMMA3_DEFAULTS | config
-
-    def attention(kind: str, theta: float, scaling: Json | None) -> AttentionSpec:
-        parameters = ((config.get("rope_parameters") or {}).get(kind) or {}) | (scaling or {})
-        own = config | {"rope_theta": theta, "rope_scaling": None, "rope_parameters": parameters}
-        return attention_of(config, Rope.from_config(own, config["head_dim"]), qk_norm=True)
-
-    full = attention(FULL, config["rope_theta"], config.get("rope_scaling"))
-    sliding = attention(SLIDING, config["rope_local_base_freq"], None)
+    ropes = ropes_by_layer_type(config, config["rope_local_base_freq"])
+    full, sliding = (attention_of(config, rope, qk_norm="each_head") for rope in ropes)
     return _gemma(config, full, sliding, config["sliding_window_pattern"])
 
 
@@ -63,5 +56,6 @@ def _gemma(config: Json, full: AttentionSpec, sliding: AttentionSpec, period: in
         decoder_of(config, mixers, MlpSpec(config["intermediate_size"], activation)),
         norm="rms_offset",
         embedding_scale=config["hidden_size"] ** 0.5,
+        rounds_embedding_scale=True,
         logit_cap=config.get("final_logit_softcapping"),
     )

@@ -1,19 +1,59 @@
-"""How config.json reads for the families with experts: DeepSeek's, GLM's and Qwen3's."""
+"""How config.json reads for the families with experts."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 from ...kernels.layout import Routing
 from ..config import DecoderConfig
 from ..errors import CheckpointError
 from ..rope import Rope, yarn_logit_gain
-from ..spec import ExpertsSpec, IndexerSpec, LatentAttentionSpec
-from .plain import FULL, Json, decoder_of, layer_types, mlp_of, qwen
+from ..spec import ExpertsSpec, IndexerSpec, LatentAttentionSpec, MixerSpec, MlpSpec
+from .plain import FULL, Json, decoder_of, layer_types, llama, mlp_of, qwen, require, rope_of
 
 # What transformers assumes where config.json is silent.
 V2_DEFAULTS = {"first_k_dense_replace": 0, "routed_scaling_factor": 1.0, "topk_method": "greedy"}
 V3_DEFAULTS = {"first_k_dense_replace": 3, "norm_topk_prob": True}
 LITE_DEFAULTS = {"first_k_dense_replace": 1, "rms_norm_eps": 1e-5}
+GLM4_MOE_DEFAULTS = LITE_DEFAULTS | {
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "partial_rotary_factor": 0.5,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 128,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+}
+MIXTRAL_DEFAULTS = {
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 1_000_000.0,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+MINIMAX_DEFAULTS = {
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 196_608,
+    "rope_theta": 5_000_000.0,
+    "num_local_experts": 256,
+    "num_experts_per_tok": 8,
+}
+QWEN2_MOE_DEFAULTS = {
+    "num_key_value_heads": 16,
+    "max_position_embeddings": 32_768,
+    "max_window_layers": 28,
+    "qkv_bias": True,
+    "moe_intermediate_size": 1408,
+    "shared_expert_intermediate_size": 5632,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+}
 
 
 def deepseek_v2(config: Json) -> DecoderConfig:
@@ -42,7 +82,48 @@ def glm_moe_dsa(config: Json) -> DecoderConfig:
     return _indexed({"rms_norm_eps": 1e-5} | config, kinds, interleaved=True)
 
 
+def glm4_moe(config: Json) -> DecoderConfig:
+    config = GLM4_MOE_DEFAULTS | config
+    qk_norm = "each_head" if config.get("use_qk_norm") else None
+    return _deepseek(config, _v3_routing, llama(config, qk_norm=qk_norm, out_bias=False).mixers)
+
+
+def mixtral(config: Json) -> DecoderConfig:
+    config = MIXTRAL_DEFAULTS | config
+    return _all_experts(llama(config, lambda layer: True), config, sigmoid=False)
+
+
+def minimax_m2(config: Json) -> DecoderConfig:
+    config = MINIMAX_DEFAULTS | config
+    require(config, scoring_func="sigmoid", use_routing_bias=True, shared_intermediate_size=0)
+    require(config, use_qk_norm=True, qk_norm_type="per_layer")
+    # It was trained with `rotary_dim`, which transformers ignores.
+    base = llama(config, rope=rope_of(config, config.get("rotary_dim")), qk_norm="all_heads")
+    return _all_experts(base, config, sigmoid=True)
+
+
+def qwen2_moe(config: Json) -> DecoderConfig:
+    config = QWEN2_MOE_DEFAULTS | config
+    sliding = range(0, config["max_window_layers"], 2)
+    base = qwen(config, lambda at: at in sliding, qkv_bias=config["qkv_bias"], out_bias=False)
+    shared = replace(mlp_of(config), width=config["shared_expert_intermediate_size"])
+    return _qwen_experts(base, config, shared if shared.width else None)
+
+
 def qwen3_moe(config: Json) -> DecoderConfig:
+    return _qwen_experts(qwen(config, lambda layer: True, qk_norm="each_head"), config)
+
+
+def _all_experts(base: DecoderConfig, config: Json, sigmoid: bool) -> DecoderConfig:
+    mlp, count = mlp_of(config), config.get("num_experts") or config["num_local_experts"]
+    routing = Routing(config["num_experts_per_tok"], sigmoid, normalized=True)
+    experts = ExpertsSpec(count, mlp.width, mlp.activation, routing)
+    return _with_experts(base, experts, range(len(base.layers)))
+
+
+def _qwen_experts(
+    base: DecoderConfig, config: Json, shared: MlpSpec | None = None
+) -> DecoderConfig:
     step, plain = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
     experts = ExpertsSpec(
         count=config.get("num_local_experts") or config["num_experts"],
@@ -51,12 +132,15 @@ def qwen3_moe(config: Json) -> DecoderConfig:
         routing=Routing(
             config["num_experts_per_tok"], normalized=bool(config.get("norm_topk_prob"))
         ),
+        shared=shared,
+        shared_gate=shared is not None,
     )
-    layers = [at for at in range(step - 1, config["num_hidden_layers"], step) if at not in plain]
-    return _with_experts(qwen(config, first_sliding=0, qk_norm=True), experts, layers)
+    layers = [at for at in range(step - 1, len(base.layers), step) if at not in plain]
+    return _with_experts(base, experts, layers)
 
 
 def _v2_routing(config: Json) -> Routing:
+    require(config, scoring_func="softmax")
     routing = Routing(config["num_experts_per_tok"], factor=float(config["routed_scaling_factor"]))
     if config["topk_method"] == "group_limited_greedy":
         return replace(routing, groups=config["n_group"], kept_groups=config["topk_group"])
@@ -66,8 +150,7 @@ def _v2_routing(config: Json) -> Routing:
 
 
 def _v3_routing(config: Json) -> Routing:
-    if config.get("scoring_func", "sigmoid") != "sigmoid":
-        raise CheckpointError(f"scoring_func {config['scoring_func']!r} is not supported")
+    require(config, scoring_func="sigmoid")
     return Routing(
         chosen=config["num_experts_per_tok"],
         sigmoid=True,
@@ -97,10 +180,9 @@ def _latent_layers(config: Json, interleaved: bool, kind: str = FULL) -> list[La
 
 
 def _deepseek(
-    config: Json, parse_routing: Callable[[Json], Routing], mixers: list[LatentAttentionSpec]
+    config: Json, parse_routing: Callable[[Json], Routing], mixers: Sequence[MixerSpec]
 ) -> DecoderConfig:
-    if config.get("moe_layer_freq", 1) != 1:
-        raise CheckpointError("a moe_layer_freq other than 1 is not supported")
+    require(config, moe_layer_freq=1)
     base, mlp = decoder_of(config, mixers), mlp_of(config)
     layers = range(config["first_k_dense_replace"], len(mixers))
     if kinds := config.get("mlp_layer_types"):

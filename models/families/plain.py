@@ -30,6 +30,13 @@ def activation_of(name: str) -> Activation:
     return ACTIVATIONS[name]
 
 
+def require(config: Json, **only: Any) -> None:
+    """Refuse any other value of these options."""
+    for option, value in only.items():
+        if config.get(option, value) != value:
+            raise CheckpointError(f"{option} {config[option]!r} is not supported")
+
+
 def layer_types(
     config: Json, layers: int, usual: Callable[[int], str], known: Iterable[str] = (FULL, SLIDING)
 ) -> list[str]:
@@ -57,9 +64,32 @@ def windows_of(
 def attention_of(config: Json, rope: Rope | None = None, **changes: Any) -> AttentionSpec:
     heads, dim = config["num_attention_heads"], head_dim_of(config)
     kv_heads, bias = config.get("num_key_value_heads") or heads, config.get("attention_bias", False)
-    rope = rope or Rope.from_config(config, dim)
+    rope = rope or rope_of(config)
     usual = AttentionSpec(heads, kv_heads, dim, dim**-0.5, rope, qkv_bias=bias, out_bias=bias)
     return replace(usual, **changes)
+
+
+def rope_of(config: Json, usual_channels: int | None = None) -> Rope:
+    """usual_channels: that a head rotates if config.json states no share; else all"""
+    share, dim = (config | rope_options(config)).get("partial_rotary_factor"), head_dim_of(config)
+    channels = (usual_channels or dim) if share is None else int(dim * share)
+    if not 0 < channels <= dim:
+        raise ValueError(f"RoPE on {channels} of a head's {dim} channels")
+    return Rope.from_config(config, channels)
+
+
+def ropes_by_layer_type(config: Json, sliding_theta: float) -> tuple[Rope, Rope]:
+    """Of full and of sliding layers. The older `rope_scaling` is for the full ones alone."""
+    stated = config.get("rope_parameters") or {}
+    if stated and not stated.keys() & {FULL, SLIDING}:
+        raise CheckpointError(f"rope_parameters must be given for {FULL} and {SLIDING} apart")
+
+    def rope(kind: str, theta: float, scaling: Json | None) -> Rope:
+        own = (stated.get(kind) or {}) | (scaling or {})
+        return rope_of(config | {"rope_theta": theta, "rope_scaling": None, "rope_parameters": own})
+
+    full = rope(FULL, config["rope_theta"], config.get("rope_scaling"))
+    return full, rope(SLIDING, sliding_theta, None)
 
 
 def head_dim_of(config: Json) -> int:
@@ -96,21 +126,23 @@ def llama(
     return decoder_of(config, (replace(attention, window=window) for window in windows))
 
 
-def mistral(config: Json) -> DecoderConfig:
-    return llama({"num_key_value_heads": 8, "sliding_window": 4096} | config, lambda layer: True)
-
-
-def qwen(config: Json, first_sliding: int, **changes: Any) -> DecoderConfig:
+def qwen(config: Json, slides: Callable[[int], bool], **changes: Any) -> DecoderConfig:
+    if chunks := config.get("dual_chunk_attention_config"):  # within one chunk, it changes nothing
+        sizes = chunks["chunk_size"], chunks.get("original_max_position_embeddings")
+        native = min(filter(None, (*sizes, config["max_position_embeddings"])))
+        config = config | {"max_position_embeddings": native}
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
-    return llama(config | {"sliding_window": window}, lambda at: at >= first_sliding, **changes)
+    return llama(config | {"sliding_window": window}, slides, **changes)
 
 
 def qwen2(config: Json) -> DecoderConfig:
-    return qwen(config, config.get("max_window_layers", 28), qkv_bias=True, out_bias=False)
+    first_sliding = config.get("max_window_layers", 28)
+    return qwen(config, lambda at: at >= first_sliding, qkv_bias=True, out_bias=False)
 
 
 def qwen3(config: Json) -> DecoderConfig:
-    return qwen({"head_dim": 128} | config, config.get("max_window_layers", 28), qk_norm=True)
+    first_sliding = config.get("max_window_layers", 28)
+    return qwen({"head_dim": 128} | config, lambda at: at >= first_sliding, qk_norm="each_head")
 
 
 def gpt_neox(config: Json) -> DecoderConfig:

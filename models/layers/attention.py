@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from ..batch import CacheAccess, Query
+from ..rope import Rotation
 from ..spec import MixerSpec
 from ..weights.format import Product, Size
 from ..weights.loader import Loader
@@ -21,7 +22,7 @@ class Attention(ABC):
         self._head_copies = max(1, load.ranks.size // spec.kv_heads)
 
     @abstractmethod
-    def write(self, x: Tensor, angles: Tensor | None, cache: CacheAccess) -> Query:
+    def write(self, x: Tensor, rotation: Rotation | None, cache: CacheAccess) -> Query:
         """Cache the entries of x [T, hidden], and return its queries."""
 
     def absorb(self, q: Tensor) -> Tensor:

@@ -6,9 +6,44 @@ import torch
 from torch import Tensor
 
 from ..batch import CacheAccess, Query
+from ..rope import Rotation
 from ..spec import AttentionSpec
 from ..weights.loader import Loader
 from .attention import Attention
+
+
+class AllHeadsNorm:
+    """One RMSNorm over all query heads and one over all key heads, whichever ranks hold them."""
+
+    def __init__(self, load: Loader, at: str, spec: AttentionSpec) -> None:
+        self._ranks, self._eps, dim = load.ranks, load.config.norm_eps, spec.head_dim
+        weights = []
+        for name, heads in zip(load.names.head_norms, (spec.heads, spec.kv_heads), strict=True):
+            own = load.ranks.heads(heads, dim)
+            weights.append(load.norm(at + name, heads * dim).weight[own.start : own.stop])
+        self._weights = torch.cat(weights).view(-1, dim)  # [Hq + Hkv, D]
+        # From each head's sum of squares to this rank's part of its norm's mean. That holds for
+        # ranks that share a key head too, since every head has equally many copies.
+        blocks = (
+            torch.full((len(own) // dim,) * 2, 1 / (len(own) * load.ranks.size)) for own in weights
+        )
+        self._pooling = torch.block_diag(*blocks).to(self._weights.device)
+
+    def apply(self, qkv: Tensor) -> None:
+        """In place, to [T, Hq + 2 * Hkv, D]."""
+        heads = qkv[:, : len(self._weights)]
+        squares = torch.linalg.vector_norm(heads, dim=2, dtype=torch.float32).square_()
+        means = self._ranks.summed((squares @ self._pooling)[None], torch.float32)[0]
+        heads.mul_(means.add_(self._eps).rsqrt_()[..., None]).mul_(self._weights)
+
+
+def _paired_by_halves(spec: AttentionSpec) -> Tensor:
+    """The order of QKV's outputs that turns interleaved RoPE into the kernels' kind."""
+    assert spec.rope and not spec.qk_norm, "a norm's weights would have to follow"
+    order = torch.arange((spec.heads + 2 * spec.kv_heads) * spec.head_dim).view(-1, spec.head_dim)
+    rotated = order[: -spec.kv_heads, : 2 * len(spec.rope.frequencies)]
+    rotated.copy_(torch.cat([rotated[:, 0::2], rotated[:, 1::2]], 1))
+    return order.flatten()
 
 
 class GroupedAttention(Attention):
@@ -28,10 +63,14 @@ class GroupedAttention(Attention):
         else:
             starts = zip(accumulate(widths, initial=0), own, strict=False)
             parts = [(joint, sum(widths), range(n + r.start, n + r.stop)) for n, r in starts]
+        if spec.interleaved:
+            paired = _paired_by_halves(spec.of_one_rank(load.ranks.size))
+            order = paired if order is None else order[paired]
         qkv = (load.projection(name, n, hidden, spec.qkv_bias, rows) for name, n, rows in parts)
         self._qkv = load.fused(*qkv, order=order)  # all query heads, then keys, then values
         self._head_norms = None
-        if spec.qk_norm:
+        self._all_heads_norm = AllHeadsNorm(load, at, spec) if spec.qk_norm == "all_heads" else None
+        if spec.qk_norm == "each_head":
             q_norm, k_norm = (load.norm(at + name, self._dim) for name in names.head_norms)
             self._head_norms = q_norm, k_norm
         self.out = load.fused(
@@ -39,7 +78,10 @@ class GroupedAttention(Attention):
         )
         self.sizes = [self._qkv.size, self.out.size]
 
-    def write(self, x: Tensor, angles: Tensor | None, cache: CacheAccess) -> Query:
+    def write(self, x: Tensor, rotation: Rotation | None, cache: CacheAccess) -> Query:
         qkv = self._qkv(x).view(len(x), -1, self._dim)
-        kv, slots = cache.destination(self.index)
-        return Query(self._kernels.rotate_and_cache(qkv, kv, slots, angles, self._head_norms))
+        if self._all_heads_norm:
+            self._all_heads_norm.apply(qkv)
+        (kv, slots), (angles, gains) = cache.destination(self.index), rotation or (None, None)
+        q = self._kernels.rotate_and_cache(qkv, kv, slots, angles, self._head_norms)
+        return Query(q if gains is None else q.mul_(gains))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...kernels.layout import Norm
 from ..batch import CacheAccess, Query
+from ..rope import Rotation
 from ..spec import IndexerSpec, LatentAttentionSpec
 from ..weights.format import Product
 from ..weights.loader import Loader
@@ -100,17 +101,17 @@ class LatentAttention(Attention):
             self._indexer = Indexer(load, at + "indexer.", spec.indexer, spec, index)
             self.sizes += self._indexer.sizes
 
-    def write(self, x: Tensor, angles: Tensor | None, cache: CacheAccess) -> Query:
-        assert angles is not None, "latent attention has RoPE"
+    def write(self, x: Tensor, rotation: Rotation | None, cache: CacheAccess) -> Query:
+        assert rotation, "latent attention has RoPE"
         (q, row), index = self._down(x).tensor_split([-self._row_width], 1), None
         if self._query_step:
             norm, second = self._query_step
             low_rank = self._kernels.add_norm(q.contiguous(), None, norm)
             q = second(low_rank)
             if self._indexer:
-                index = self._indexer.write(x, low_rank, angles, cache)
+                index = self._indexer.write(x, low_rank, rotation.angles, cache)
         q, (kv, slots) = q.unflatten(1, (self._heads, -1)), cache.destination(self.index)
-        self._kernels.rotate_and_cache_row(q, row, self._row_norm, kv, slots, angles)
+        self._kernels.rotate_and_cache_row(q, row, self._row_norm, kv, slots, rotation.angles)
         return Query(q, index)
 
     def expand(self, rows: Tensor, heads: slice) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,13 @@ class Mlp:
     def __init__(self, load: Loader, ups: list[str], down: str, spec: MlpSpec) -> None:
         hidden, width, own = load.config.hidden, spec.width, load.channels(spec.width)
         self._spec = spec
-        self._up = load.fused(*(load.projection(up, width, hidden, spec.bias, own) for up in ups))
+        parts = [(up, width, own) for up in ups]
+        if spec.gated and len(ups) == 1:
+            halves = own, range(width + own.start, width + own.stop)
+            parts = [(ups[0], 2 * width, rows) for rows in halves]
+        self._up = load.fused(
+            *(load.projection(up, outputs, hidden, spec.bias, rows) for up, outputs, rows in parts)
+        )
         self._down = load.fused(load.projection(down, hidden, width, spec.bias, columns=own))
         self.sizes = [self._up.size, self._down.size]
 
@@ -29,36 +35,42 @@ class Mlp:
 class Mixture:
     def __init__(self, load: Loader, at: str, spec: ExpertsSpec) -> None:
         self._kernels, self._spec = load.kernels, spec
-        hidden, count = load.config.hidden, spec.count
-        self._router = load.plain(at + "gate", count, hidden, torch.float32)
+        hidden, count, names = load.config.hidden, spec.count, load.names.experts
+        at = f"{at}{names.block}."
+        self._router = load.plain(at + names.router, count, hidden, torch.float32)
         self._bias = None
         if spec.routing.sigmoid:
-            name = at + "gate.e_score_correction_bias"
-            self._bias = load.tensors.read(name, (count,), torch.float32)
+            self._bias = load.tensors.read(at + names.router_bias, (count,), torch.float32)
 
         def stack(modules: tuple[str, ...], outputs: int, inputs: int, **cut: Any) -> Product:
-            names = (f"{at}experts.{expert}.{name}" for expert in range(count) for name in modules)
+            paths = (f"{at}experts.{expert}.{name}" for expert in range(count) for name in modules)
             return load.fused(
-                *(load.projection(name, outputs, inputs, **cut) for name in names), experts=count
+                *(load.projection(path, outputs, inputs, **cut) for path in paths), experts=count
             )
 
-        gated, own = ("gate_proj", "up_proj"), load.channels(spec.width)
-        self._up = stack(gated, spec.width, hidden, rows=own)
-        self._down = stack(("down_proj",), hidden, spec.width, columns=own)
+        own = load.channels(spec.width)
+        self._up = stack(names.up, spec.width, hidden, rows=own)
+        self._down = stack((names.down,), hidden, spec.width, columns=own)
         self.expert_sizes = self._up.size, self._down.size
         self.sizes = [self._router.size]  # of the matrices that every token goes through
-        self._shared = None
+        self._shared = self._shared_gate = None
+        if spec.shared_gate:
+            self._shared_gate = load.plain(at + names.shared_gate, 1, hidden, torch.float32).values
         if spec.shared:
-            at += "shared_experts."
-            self._shared = Mlp(load, [at + name for name in gated], at + "down_proj", spec.shared)
+            at = f"{at}{names.shared}."
+            self._shared = Mlp(load, [at + name for name in names.up], at + names.down, spec.shared)
             self.sizes += self._shared.sizes
 
     def forward(self, x: Tensor) -> Tensor:
         """Parts [S, T, hidden] whose sum is the output."""
-        logits = F.linear(x.float(), self._router.values)
+        wide = x.float()
+        logits = F.linear(wide, self._router.values)
         routes = self._kernels.route(logits, self._spec.routing, self._bias)
         parts = self._up.mixed(x, self._down, routes, self._spec.activation)
         if self._shared:
             shared = self._shared.forward(x)
-            parts[0] += shared[0] if len(shared) == 1 else shared.sum(0)
+            shared = shared[0] if len(shared) == 1 else shared.sum(0)
+            if self._shared_gate is not None:
+                shared *= F.linear(wide, self._shared_gate).sigmoid_()
+            parts[0] += shared
         return parts

@@ -33,9 +33,9 @@ class Vocabulary:
             head = self.embedding
         self.is_tied = head is self.embedding
         self.head = PlainWeight(head).product(load.kernels, None)
-        # The checkpoint was trained with the scale rounded to its type.
-        scale = config.embedding_scale
-        self._scale = scale and torch.tensor(scale, dtype=load.dtype).item()
+        self._scale, self._divisor = config.embedding_scale, config.logit_divisor
+        if config.rounds_embedding_scale:
+            self._scale = torch.tensor(self._scale, dtype=load.dtype).item()
 
     def embed(self, tokens: Tensor) -> Tensor:
         """[T, hidden]"""
@@ -50,7 +50,7 @@ class Vocabulary:
 
     def logits(self, states: Tensor) -> Tensor:
         """[R, vocabulary], on every rank."""
-        logits = self.head(states)
+        logits = self.head(states / self._divisor if self._divisor else states)
         if self._cap:
             logits.div_(self._cap).tanh_().mul_(self._cap)
         return self._ranks.joined(logits, 1)[:, : self._size]

@@ -1,5 +1,6 @@
 """Gives the layers their norms and products, cut to this rank's share."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +16,10 @@ from ..ranks import ALONE, Ranks
 from .format import Product, Shard, Weight, WeightFormat
 from .plain import PlainWeight
 from .tensors import Tensors
+
+log = logging.getLogger("sparsegen")
+
+NAMED_TENSORS = 5  # in a warning
 
 
 class Projection(NamedTuple):
@@ -105,6 +110,16 @@ class Loader:
             bias = join([zeros(part.outputs) if part.bias is None else part.bias for part in parts])
         joined = map(join, zip(*(weight.tensors for weight in weights), strict=True))
         return weights[0].with_tensors(*joined).product(self.kernels, bias)
+
+    def warn_of_unused(self) -> None:
+        """Once all is loaded. Such tensors may belong to mathematics that the family lacks."""
+        if self.ranks.rank == 0 and (unused := self.tensors.unused(len(self.config.layers))):
+            more = len(unused) - NAMED_TENSORS
+            log.warning(
+                "config.json gives no use to these tensors, so the model runs without them: %s%s",
+                ", ".join(unused[:NAMED_TENSORS]),
+                f" and {more:,} more" if more > 0 else "",
+            )
 
 
 def _shard(

@@ -9,7 +9,7 @@ from sparsegen.runtime import SetupError
 from support.checkpoints import edit_json, oracle, oracle_logits
 from support.engines import load, logits_by_prompt, prompts
 from support.fp8 import fp8_layer, save_block_scaled
-from support.targets import INTERPRETER, on_both_backends
+from support.targets import INTERPRETER, TWINS, on_both_backends, on_devices
 
 
 def assert_equals_oracle(engine, plain, target):
@@ -41,9 +41,24 @@ def test_a_block_scaled_checkpoint_equals_its_plain_weights(
     assert held < 0.5 * whole
 
 
+def test_blocks_cross_the_middle_of_a_stored_gate_and_up(tiny, tmp_path):
+    quantized, plain = save_block_scaled(tiny("glm4"), tmp_path, [40, 32])
+    assert_equals_oracle(load(quantized), plain, TWINS)
+
+
 @on_both_backends
 @pytest.mark.parametrize("name", ["gpt2", "neox", "qwen3-moe"])
 def test_conversion_rounds_each_output_to_fp8(tiny, tmp_path, target, name):
+    assert_conversion_rounds(tiny, tmp_path, target, name)
+
+
+@on_devices
+@pytest.mark.parametrize("name", ["glm4", "minimax-m2", "phi3", "qwen2-moe"])
+def test_conversion_follows_fused_reordered_and_gated_matrices(tiny, tmp_path, target, name):
+    assert_conversion_rounds(tiny, tmp_path, target, name)
+
+
+def assert_conversion_rounds(tiny, tmp_path, target, name):
     plain = shutil.copytree(tiny(name), tmp_path / "plain")
     tensors = {key: x.clone() for key, x in load_file(plain / "model.safetensors").items()}
     for key, weight in tensors.items():

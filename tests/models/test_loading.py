@@ -8,9 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from sparsegen.models.families import parse_config
+from sparsegen.models.errors import CheckpointError
+from sparsegen.models.families import parse_config, text_config
 from sparsegen.runtime import Request, SetupError
-from support.checkpoints import edit_json, oracle, oracle_logits, save_tiny
+from support.checkpoints import CONFIGS, SIZES, edit_json, oracle, oracle_logits, save_tiny
 from support.engines import generate, load, logits_by_prompt, prompts, token_ids
 
 
@@ -48,7 +49,8 @@ def test_configs_saved_by_transformers_4(tiny, tmp_path, name):
     ("change", "named"),
     [
         ({"model_type": "mamba"}, "'mamba'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "'proportional'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "alpha": 1000.0}}, "RoPE option 'alpha'"),
         ({"hidden_act": "mish"}, "'mish'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config is for 'awq'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "without a weight_block_size"),
@@ -73,9 +75,16 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(folder, change, nam
         ("deepseek-v32", {"q_lora_rank": None}, "needs a q_lora_rank"),
         ("glm-dsa", {"indexer_types": ["shared", "full", "full"]}, "first layer"),
         ("glm-lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+        ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type 'per_head'"),
+        ("minimax-m2", {"shared_intermediate_size": 8}, "shared_intermediate_size 8"),
+        ("olmo3", {"rope_parameters": {"rope_theta": 9.0}}, "sliding_attention apart"),
+        ("phi4-longrope", {"head_dim": 24}, "6 factors, for 9 frequencies"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers has 1 entries"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
     ],
 )
-def test_experts_and_indexers_that_cannot_be_followed(tiny, tmp_path, name, change, named):
+def test_a_familys_own_options_that_cannot_be_followed(tiny, tmp_path, name, change, named):
     folder = shutil.copytree(tiny(name), tmp_path / name)
     edit_json(folder / "config.json", **change)
     with pytest.raises(SetupError, match=named):
@@ -192,11 +201,14 @@ def test_layer_types_that_cannot_be_followed(tiny, tmp_path, name, types, named)
         ("llama", "final_logit_softcapping"),
         ("gemma3", "attn_logit_softcapping"),
         ("gemma3", "use_bidirectional_attention"),
+        ("llama", "residual_multiplier"),
+        ("llama", "dual_chunk_attention_config"),
+        ("olmo2", "clip_qkv"),
     ],
 )
 def test_an_option_of_another_family_is_refused(tiny, tmp_path, name, option):
     folder = shutil.copytree(tiny(name), tmp_path / "model")
-    edit_json(folder / "config.json", **{option: 1})
+    edit_json(folder / "config.json", **{option: 2})
     with pytest.raises(SetupError, match=option):
         load(folder)
 
@@ -220,13 +232,144 @@ def test_gemma_3_as_it_is_published(tiny, tmp_path, root):
     assert_equals_transformers(folder)
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "gemma3_text"])
-def test_gemmas_defaults_are_those_of_transformers(model_type):
-    def described(config):
-        decoder = parse_config(config).config
-        ropes = [mixer.rope.frequencies.tolist() for mixer in decoder.mixers]
-        layers = [replace(x, mixer=replace(x.mixer, rope=None)) for x in decoder.layers]
-        return replace(decoder, layers=layers), ropes
+def described(config):
+    """What a config.json is taken to mean, in a form that can be compared."""
 
+    def without_tensors(mixer):
+        rope = mixer.rope and replace(mixer.rope, frequencies=mixer.rope.frequencies.tolist())
+        return replace(mixer, rope=rope and vars(rope))
+
+    decoder = parse_config(text_config(config)).config
+    return replace(decoder, layers=[(without_tensors(x.mixer), x.mlp) for x in decoder.layers])
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma3_text", "mistral", "ministral3"])
+def test_a_wrapped_familys_defaults_are_those_of_transformers(model_type):
     spelled_out = transformers.AutoConfig.for_model(model_type).to_dict()
     assert described({"model_type": model_type}) == described(spelled_out)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        *("glm", "glm4", "glm4_moe", "granite", "minimax_m2", "mixtral"),
+        *("olmo2", "olmo3", "phi3", "qwen2_moe", "smollm3"),
+    ],
+)
+def test_a_config_of_sizes_alone_has_the_defaults_of_transformers(model_type):
+    sizes = {name: size for name, size in SIZES.items() if name != "max_position_embeddings"}
+    sizes |= {"model_type": model_type, "num_hidden_layers": 5}
+    assert described(sizes) == described(transformers.AutoConfig.for_model(**sizes).to_dict())
+
+
+def copied(tiny, name, tmp_path, **changes):
+    folder = shutil.copytree(tiny(name), tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    return folder
+
+
+OLDER = {"remove": ["rope_parameters", "partial_rotary_factor", "layer_types"]}
+LONGROPE = CONFIGS["phi4-longrope"][1]["rope_parameters"]
+OLDER_LONGROPE = {name: LONGROPE[name] for name in ("short_factor", "long_factor")}
+OLDER_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("deepseek-v3", {"model_type": "kimi_k2"}),
+        ("minimax-m2", OLDER | {"rotary_dim": 12, "qk_norm_type": "per_layer"}),
+        ("olmo3", OLDER | {"rope_theta": 500_000, "rope_scaling": OLDER_YARN}),
+        (
+            "phi4-longrope",
+            OLDER
+            | {"partial_rotary_factor": 0.75, "rope_scaling": OLDER_LONGROPE | {"type": "su"}},
+        ),
+        ("smollm3", {"remove": ["no_rope_layers", "layer_types", "tie_word_embeddings"]}),
+        ("qwen2-moe", {"remove": ["layer_types", "qkv_bias", "mlp_only_layers"]}),
+        ("llama", {"partial_rotary_factor": 1.0, "clip_qkv": None, "is_causal": True}),
+    ],
+)
+def test_configs_as_they_are_published(tiny, tmp_path, name, published):
+    assert answers(copied(tiny, name, tmp_path, **published)) == answers(tiny(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors"),
+    [
+        ("glm4", ["mlp.gate_up_proj.weight", "post_mlp_layernorm.weight"]),
+        ("glm4-moe", ["mlp.experts.7.up_proj.weight", "mlp.gate.e_score_correction_bias"]),
+        ("minimax-m2", ["block_sparse_moe.e_score_correction_bias"]),
+        ("ministral3-wrapped", ["language_model.model.layers.1.mlp.up_proj.weight"]),
+        ("mixtral", ["block_sparse_moe.experts.7.w3.weight", "block_sparse_moe.gate.weight"]),
+        ("qwen2-moe", ["mlp.experts.5.up_proj.weight", "mlp.shared_expert_gate.weight"]),
+    ],
+)
+def test_the_tiny_checkpoints_have_the_published_names(tiny, name, tensors):
+    """transformers holds them under other names, and converts as it saves."""
+    stored = load_file(tiny(name) / "model.safetensors")
+    assert all(any(key.endswith(tensor) for key in stored) for tensor in tensors)
+
+
+@pytest.mark.parametrize("name", ["minimax-m2", "qwen2-moe"])
+def test_fused_experts(tiny, tmp_path, caplog, name):
+    save_tiny(name, tmp_path, save_original_format=False)
+    assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
+    assert answers(tmp_path) == answers(tiny(name))
+    assert "tensors" not in caplog.text
+
+
+def test_a_mistral_3_wrapper_may_hold_a_plain_mistral(tiny):
+    text = json.loads((tiny("mistral") / "config.json").read_text())
+    assert described({"model_type": "mistral3", "text_config": text}) == described(text)
+    with pytest.raises(CheckpointError, match="'mistral4' is not supported"):
+        described({"model_type": "mistral3", "text_config": text | {"model_type": "mistral4"}})
+
+
+def test_longrope_takes_its_short_factors_within_the_original_length(tiny, tmp_path):
+    assert_equals_transformers(
+        copied(tiny, "phi4-longrope", tmp_path, original_max_position_embeddings=512)
+    )
+
+
+def test_phis_window_past_its_context_is_no_window(tiny):
+    assert {mixer.window for mixer in load(tiny("phi4-longrope")).model.config.mixers} == {None}
+
+
+def test_dual_chunk_attention_runs_within_the_native_length(tiny, tmp_path):
+    chunks = {"chunk_size": 256, "local_size": 16, "original_max_position_embeddings": 256}
+    folder = copied(tiny, "qwen2-half-sliding", tmp_path, dual_chunk_attention_config=chunks)
+    assert_equals_transformers(folder)
+    with pytest.raises(SetupError, match="the model holds 256"):
+        load(folder, max_model_len=257)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "is_reported"),
+    [
+        ("llama", "model.layers.0.self_attn.q_proj.bias", True),
+        ("llama", "model.layers.2.input_layernorm.weight", True),
+        ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq", False),
+        ("glm4-moe", "model.layers.1.self_attn.sinks", True),
+        ("glm4-moe", "model.layers.2.eh_proj.weight", False),
+        ("neox", "gpt_neox.layers.0.attention.masked_bias", False),
+        ("neox-sequential", "gpt_neox.layers.0.attention.dense.bias", True),
+    ],
+)
+def test_an_unused_tensor_is_reported(tiny, tmp_path, caplog, name, tensor, is_reported):
+    folder = copied(tiny, name, tmp_path)
+    rewrite_tensors(folder, lambda tensors: tensors | {tensor: torch.ones(64)})
+    caplog.clear()
+    load(folder)
+    assert [text.rpartition(": ")[2] for text in caplog.messages] == [tensor] * is_reported
+
+
+def test_an_image_fails_its_row_alone(tiny):
+    parts = [{"type": "text", "text": "a"}, {"type": "image_url", "image_url": {"url": "a.png"}}]
+    rows = [
+        Request(messages=[{"role": "user", "content": content}], max_tokens=2)
+        for content in (parts, parts[:1])
+    ]
+    with_image, without = generate(load(tiny("ministral3-wrapped")), rows)
+    assert "not text" in with_image.error.message
+    assert (without.error, len(without.token_ids)) == (None, 2)

@@ -67,6 +67,19 @@ VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
 }
+MINISTRAL3 = GROUPED | {
+    "head_dim": 24,
+    "rope_parameters": STRETCHED
+    | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+    | {"factor": 32.0, "original_max_position_embeddings": 16},
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+    "long_factor": [1.2, 2.0, 3.5, 6.0, 11.0, 20.0],
+}
+UNPADDED = GROUPED | {"pad_token_id": None}  # their usual one is past this vocabulary
 CONFIGS = {
     "deepseek-v2": ("deepseek_v2", LATENT | {"q_lora_rank": None, "attention_bias": True}),
     "deepseek-v2-groups": ("deepseek_v2", LATENT | YARN | {"topk_method": "group_limited_greedy"}),
@@ -88,6 +101,58 @@ CONFIGS = {
     ),
     "glm-dsa": ("glm_moe_dsa", INDEXED | {"index_topk_pattern": "FSF"}),
     "glm-lite": ("glm4_moe_lite", LATENT | {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
+    "glm": ("glm", UNPADDED | {"head_dim": 24}),
+    "glm4": ("glm4", UNPADDED | {"head_dim": 24}),
+    "glm4-moe": (
+        "glm4_moe",
+        GROUPED
+        | {"head_dim": 24, "use_qk_norm": True, "attention_bias": True, "n_group": 2}
+        | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        | {"routed_scaling_factor": 2.5},
+    ),
+    "granite": (
+        "granite",
+        GROUPED
+        | {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "attention_multiplier": 0.1}
+        | {"logits_scaling": 2.5, "rms_norm_eps": 0.01, "attention_bias": True, "mlp_bias": True},
+    ),
+    "minimax-m2": (
+        "minimax_m2",
+        GROUPED
+        | {"head_dim": 24, "partial_rotary_factor": 0.5}
+        | {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 32},
+    ),
+    "ministral3": ("ministral3", MINISTRAL3),
+    "ministral3-wrapped": (
+        "mistral3",
+        {"text_config": MINISTRAL3 | {"model_type": "ministral3"}, "vision_config": VISION}
+        | UNTIED,
+    ),
+    "mixtral": ("mixtral", GROUPED | {"intermediate_size": 32, "sliding_window": 19}),
+    "olmo2": ("olmo2", GROUPED),
+    "olmo3": (
+        "olmo3",
+        GROUPED
+        | {"num_hidden_layers": 4, "sliding_window": 21}
+        | {"rope_scaling": STRETCHED | {"rope_type": "yarn", "rope_theta": 500_000.0}},
+    ),
+    "phi3": ("phi3", UNPADDED | {"sliding_window": 19}),
+    "phi4-longrope": (
+        "phi3",
+        UNPADDED
+        | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32}
+        | {"sliding_window": 1024, "tie_word_embeddings": True},
+    ),
+    "smollm3": (
+        "smollm3",
+        UNPADDED | {"num_hidden_layers": 4, "use_sliding_window": True, "sliding_window": 21},
+    ),
+    "qwen2-moe": (
+        "qwen2_moe",
+        GROUPED
+        | {"num_experts": 6, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 40}
+        | {"use_sliding_window": True, "sliding_window": 21},
+    ),
     "qwen3-moe": (
         "qwen3_moe",
         GROUPED
@@ -138,7 +203,7 @@ def save_tiny(name, folder, **save_options):
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(options))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = _auto_class(model_type).from_config(config)
         for parameter_name, parameter in model.named_parameters():
             # Norms start at 1 and biases at 0, where a mistake with either would not show.
             is_gain = parameter.ndim == 1 and parameter_name.endswith("weight")
@@ -183,9 +248,16 @@ def edit_json(path, remove=(), **changes):
 
 def oracle(folder):
     options = {"dtype": torch.float32}
-    if transformers.AutoConfig.from_pretrained(folder).model_type == "gemma2":
+    model_type = transformers.AutoConfig.from_pretrained(folder).model_type
+    if model_type == "gemma2":
         options["attn_implementation"] = "eager"  # the others drop the soft cap
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    return _auto_class(model_type).from_pretrained(folder, **options).eval()
+
+
+def _auto_class(model_type):
+    if model_type == "mistral3":
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def oracle_logits(reference, prompt, output):
