@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...models.tokenizer import Tokenizer
 from .constraints import Answer, Constraint, refusal
-from .lark import Grammar, Lark, calls_grammar
+from .lark import Grammar, Lark, calls_grammar, literal
 from .schemas import (
     check_choices,
     check_grammar,
@@ -147,7 +147,7 @@ def _grammar_of(constraint: Constraint) -> Grammar:
             lark = f"start: /{llguidance.regex_to_lark(source, 'd')}/"
         case "choice":
             check_choices(source, len(constraint.source))
-            lark = "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in source)
+            lark = "start: " + " | ".join(map(literal, source))
         case "grammar":
             check_grammar(source)
             check_lark(lark := _as_lark(source))

@@ -36,7 +36,7 @@ class Lark:
     def text(self, text: str) -> str:
         parts = enumerate(self._specials.split(text))
         written = (
-            f"<[{self._special[part]}]>" if index % 2 else json.dumps(part, ensure_ascii=False)
+            f"<[{self._special[part]}]>" if index % 2 else literal(part)
             for index, part in parts
             if part
         )
@@ -83,6 +83,11 @@ class Lark:
             taken = f"{self.text(separator)} {taken}"
             later = self.either([taken] if is_required else [taken, later])
         return first
+
+
+def literal(text: str) -> str:
+    """As in JSON, but llguidance takes no bare DEL either."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def calls_grammar(lark: Lark, form: CallFormat, tools: Tools, is_parallel: bool) -> str:
@@ -135,8 +140,9 @@ class _Arguments:
         self, schema: dict[str, Any], member: Callable[[str, Any], str], separator: str
     ) -> str:
         required = schema.get("required") or []
-        properties = dict(schema.get("properties") or {})
-        properties |= {key: True for key in required if key not in properties}
+        if not isinstance(properties := schema.get("properties") or {}, dict):
+            raise ValueError("a schema's properties must be a JSON object")
+        properties = properties | {key: True for key in required if key not in properties}
         # Gemma's template sorts the keys, so that is the order that the model knows.
         keys = sorted(properties, key=str.lower) if self._form.notation == "gemma" else properties
         members = [(member(key, properties[key]), key in required) for key in keys]

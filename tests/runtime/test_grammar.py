@@ -175,7 +175,7 @@ def structured(**asked):
     ("asked", "pattern"),
     [
         ({"regex": r"\d{2}/[a-c] é?"}, r"[0-9]{2}/[a-c] é?"),
-        ({"choice": ["a", "a b", ' "é"\n', "🙂"]}, 'a|a b| "é"\n|🙂'),
+        ({"choice": ["a", "a b", ' "é"\n', "🙂\x7f"]}, 'a|a b| "é"\n|🙂\x7f'),
         ({"grammar": 'start: "x" pair\npair: "(" /[0-9]/ ")"'}, r"x\(\d\)"),
         ({"grammar": 'root ::= "x" pair\npair ::= "(" [0-9] ")"'}, r"x\(\d\)"),
         ({"grammar": 'start: "&" %json {"enum": ["&"]} // &'}, '&"&"'),

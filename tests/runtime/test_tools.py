@@ -205,6 +205,10 @@ def forcing(schema):
         ({"tools": TOOLS, "tool_choice": "required", "stop": "a"}, "remove stop"),
         (forcing({"type": "array", "uniqueItems": True}), "uniqueItems"),
         (forcing({"type": "string", "maxLength": "few"}), "tool_choice: "),
+        (
+            {"tools": [{"name": "f", "parameters": {"properties": [1]}}], "tool_choice": "f"},
+            "JSON object",
+        ),
         (forcing({"enum": []}), "allows no value"),
         (forcing({"allOf": [{"pattern": f"a{n}"} for n in range(40)]}), "schemas with patterns"),
     ],
