@@ -30,6 +30,13 @@ class DecoderConfig:
         """That a query reads, in a model that was trained with an indexer."""
         return self.layers[0].mixer.top_tokens
 
+    def longrope_factors(self, max_len: int) -> Literal["short", "long"] | None:
+        """Those that a job with this limit gets, in a model that has both."""
+        for mixer in self.mixers:
+            if mixer.rope and mixer.rope.short:
+                return "long" if mixer.rope.within(max_len) is mixer.rope else "short"
+        return None
+
     def of_one_rank(self, ranks: int) -> "DecoderConfig":
         """With the heads that each of so many ranks computes and caches."""
         layers = (replace(layer, mixer=layer.mixer.of_one_rank(ranks)) for layer in self.layers)

@@ -53,6 +53,14 @@ class Decoder:
         self._final_norm = load.norm(names.root + names.final_norm, config.hidden)
         load.warn_of_unused()
 
+    def limit_context(self, max_len: int) -> None:
+        """Before anything is cached. In place, since graphs may hold the tables."""
+        for rope, table in self._rotations.items():
+            if rope.short:
+                table.angles.copy_(
+                    rope.within(max_len).table(len(table.angles), self.device).angles
+                )
+
     def forward(self, batch: Batch) -> Tensor | None:
         """Extend the cache; return final states [R, hidden], or None if no row needs logits."""
         positions = batch.positions

@@ -47,6 +47,7 @@ class Rope:
     gain: float  # on cosines and sines
     context: int  # the longest text that the stretching is meant for
     query_growth: QueryGrowth | None = None
+    short: "Rope | None" = None  # takes over in a job whose rows all fit its context
 
     @classmethod
     def from_config(cls, config: dict[str, Any], channels: int) -> Self:
@@ -73,14 +74,17 @@ class Rope:
                 )
             case "longrope":
                 # transformers changes factors as a text grows, which would spoil the cached keys.
-                factors = options["long_factor" if context > trained else "short_factor"]
                 gain = _longrope_gain(options, options.get("factor", context / trained), trained)
-                return cls(_longrope(base, factors), gain, context)
+                short = cls(_longrope(base, options["short_factor"]), gain, min(trained, context))
+                return cls(_longrope(base, options["long_factor"]), gain, context, short=short)
             case other:
                 raise CheckpointError(
                     f"RoPE type {other!r} is not supported; these are: default, dynamic, linear, "
                     "llama3, longrope and yarn"
                 )
+
+    def within(self, max_len: int) -> "Rope":
+        return self.short if self.short and max_len <= self.short.context else self
 
     def table(self, positions: int, device: torch.device) -> Rotation:
         places, gains = torch.arange(positions, device=device)[:, None], None

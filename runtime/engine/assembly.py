@@ -74,6 +74,7 @@ class Blueprint:
     def build(self, model: Model) -> tuple[CacheManager, Runner]:
         """Allocates the cache."""
         decoder, mode, limits, layout = model.decoder, self.mode, self.limits, self.layout
+        decoder.limit_context(mode.max_len)
         reserved = working_bytes(decoder, limits, mode.most_drafts) + mode.reserved_bytes()
         reserved += stack_bytes(decoder, layout, mode.max_len)
         row_pages = self._sizes.pages_for(mode.max_len)

@@ -36,6 +36,9 @@ def identify(source: Source, outline: "Outline", fingerprint: str, options: Opti
         **({"breakeven": options.breakeven} if options.breakeven else {}),
         **asdict(options.sampling_over(outline.generation_config)),
     }
+    max_len = options.capacity.max_model_len or outline.config.context
+    if factors := outline.config.longrope_factors(max_len):
+        identity["longrope_factors"] = factors
     if identity["date"] is None:
         del identity["date"]
     return msgspec.json.decode(msgspec.json.encode(identity))

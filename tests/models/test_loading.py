@@ -12,6 +12,7 @@ from sparsegen.models.errors import CheckpointError
 from sparsegen.models.families import parse_config, text_config
 from sparsegen.runtime import Request, SetupError
 from support.checkpoints import CONFIGS, SIZES, edit_json, oracle, oracle_logits, save_tiny
+from support.command import gen
 from support.engines import generate, load, logits_by_prompt, prompts, token_ids
 
 
@@ -330,6 +331,22 @@ def test_longrope_takes_its_short_factors_within_the_original_length(tiny, tmp_p
     assert_equals_transformers(
         copied(tiny, "phi4-longrope", tmp_path, original_max_position_embeddings=512)
     )
+
+
+def test_longrope_follows_the_jobs_limit(tiny):
+    folder = tiny("phi4-longrope")
+    for limit, length in [(32, 29), (33, 29), (None, 40)]:
+        [row], engine = prompts(length), load(folder, preset="dense", max_model_len=limit)
+        [output], [logits] = logits_by_prompt(engine, [row], max_tokens=3)
+        expected = oracle_logits(oracle(folder), row, output)
+        assert torch.allclose(torch.stack(logits), expected, atol=1e-4) == (limit != 33)
+
+
+def test_a_job_keeps_its_longrope_factors(tiny, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "a", "max_tokens": 2}\n')
+    command = "run", rows, "-m", tiny("phi4-longrope"), "--device", "cpu", "--max-model-len"
+    assert gen(*command, 32).exit_code == 0
+    assert "longrope" in gen(*command, 33).stderr
 
 
 def test_phis_window_past_its_context_is_no_window(tiny):
