@@ -7,7 +7,7 @@ import msgspec
 
 from ..requests.fields import PROMPT_FIELDS
 from .json_lines import UNREADABLE
-from .reading import Reading, has_prompt
+from .reading import Reading, has_prompt, is_call
 
 SHAREGPT = "conversations"
 STRUCTURED = ("messages", "prompt_token_ids", SHAREGPT)
@@ -39,7 +39,7 @@ def read_sharegpt(row: dict[str, Any], reading: Reading) -> None:
             continue
         if name != SHAREGPT or name == reading.prompt_field:
             row[name] = list(map(_message, turns))
-        elif not has_prompt(row, reading):  # beside a prompt, it is the user's data
+        elif not (has_prompt(row, reading) or is_call(row, reading)):  # else it is the user's data
             row["messages"] = list(map(_message, row.pop(name)))
 
 

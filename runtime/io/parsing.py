@@ -106,12 +106,18 @@ class RowParser:
 def _usual_request(
     fields: dict[str, Any], reading: Reading, options: dict[str, Any]
 ) -> Request | None:
-    """Most rows have a text and perhaps two integers, and need no parsing for those."""
+    """Most rows have a prompt and perhaps two integers, and need no parsing for those."""
     text, most, n = fields.get(reading.prompt_field), options.get("max_tokens"), options.get("n")
     are_plain = isinstance(most, int | None) and isinstance(n, int | None)
-    if not (text and isinstance(text, str) and are_plain and OTHER_LENGTHS.isdisjoint(options)):
+    if not (are_plain and OTHER_LENGTHS.isdisjoint(options)):
         return None
-    if not reading.chat and reading.system is None:
-        return Request(prompt=text, max_tokens=most, n=n)
-    system = [{"role": "system", "content": reading.system}] if reading.system else []
-    return Request(messages=[*system, {"role": "user", "content": text}], max_tokens=most, n=n)
+    request = Request(max_tokens=most, n=n)
+    if text is None and reading.prompt_field == "prompt" and not reading.system:
+        request.messages = fields.get("messages")
+        request.prompt_token_ids = fields.get("prompt_token_ids")
+    elif isinstance(text, str) and (reading.chat or reading.system is not None):
+        system = [{"role": "system", "content": reading.system}] if reading.system else []
+        request.messages = [*system, {"role": "user", "content": text}]
+    elif isinstance(text, str):
+        request.prompt = text
+    return request if request.prompt or request.messages or request.prompt_token_ids else None

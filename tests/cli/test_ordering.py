@@ -79,6 +79,8 @@ def test_a_row_has_one_outlook_in_any_shard_and_order(tmp_path):
 def test_a_glance_sees_what_parsing_does(tmp_path, monkeypatch, reading):
     options = [{}, {"n": 3}, {"max_tokens": 9000}, {"max_tokens": "9000"}, {"max_new_tokens": 9000}]
     rows = ({"prompt": "ab"[at % 2] * 900 + "c" * 99 * at} | x for at, x in enumerate(options))
+    talk = {"messages": [{"role": "user", "content": "a" * 900}]}
+    rows = [*rows, talk, *questions(1, 2), talk]
     glanced = planned(source := write_rows(tmp_path / "in.jsonl", *rows), reading)
     monkeypatch.setattr(parsing, "_usual_request", lambda *_: None)
     assert list(glanced.items()) == list(planned(source, reading).items())
