@@ -108,7 +108,9 @@ class PrefixIndex:
                 saved[members] += gained * (1 - 1 / counts).astype(np.float32).repeat(counts)
                 is_most = (counted < sizes[members] / 2) & (sizes[members] / 2 <= likely)
                 groups[members[is_most]] = members[firsts].repeat(counts)[is_most]
+                del gained, is_most  # here and below, to keep the peak of memory low
                 places, counted = _gathered(places, members, firsts, counts), likely
+                del members, firsts, counts
         saved /= sizes.clip(min=1)
         return Arrangement(places, saved, crowds, groups)
 
@@ -161,10 +163,13 @@ def _sharers(file: IO[bytes]) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
     """The rows whose hash is another's too, by hash and then by row, and where each hash begins."""
     file.seek(0)
     entries = np.frombuffer(file.read(), ENTRIES)
-    entries = entries[entries["hash"].argsort(kind="stable")]
-    is_repeat = np.append(False, entries["hash"][1:] == entries["hash"][:-1])
+    hashes, rows = entries["hash"].copy(), entries["row"].copy()
+    del entries
+    rows = rows[hashes.argsort(kind="stable")]
+    hashes.sort()
+    is_repeat = np.append(False, hashes[1:] == hashes[:-1])
     is_shared = is_repeat | np.roll(is_repeat, -1)
-    return entries["row"][is_shared], np.flatnonzero(~is_repeat[is_shared])
+    return rows[is_shared], np.flatnonzero(~is_repeat[is_shared])
 
 
 def _gathered(
@@ -178,6 +183,7 @@ def _gathered(
     keys[members] = np.minimum.reduceat(places[members], firsts).repeat(counts)
     keys <<= 32
     keys |= places
-    moved = np.empty_like(places)
-    moved[keys.argsort()] = np.arange(len(places), dtype=np.int32)
+    order, moved = keys.argsort(), np.empty_like(places)
+    del keys
+    moved[order] = np.arange(len(places), dtype=np.int32)
     return moved
