@@ -192,6 +192,8 @@ class Scheduler:
             heapq.heappop(self._waiting)
             self.waiting_tokens -= sequence.known
             self._start(step, sequence, prefix, entries)
+            if self.skips_prefill:
+                sequence.published = 0  # or its first full page would hash the whole prompt
             self._catch_up(step, [sequence])
 
     def _prepare(self, sequence: Sequence) -> tuple[int, int]:

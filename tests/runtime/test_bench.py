@@ -1,7 +1,9 @@
 import math
 import random
+from contextlib import contextmanager
 from itertools import groupby
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from sparsegen.runtime.bench.report import Ceilings
 from sparsegen.runtime.bench.runs import run_apart, run_whole
 from sparsegen.runtime.bench.sharing import Row, share_prefixes
 from sparsegen.runtime.bench.workloads import Workload, random_requests, read_workload
+from sparsegen.runtime.scheduler import cache_manager
 from support.checkpoints import GROUPED, INDEXED
 from support.engines import load
 
@@ -171,3 +174,19 @@ def test_advice(dense, default, resa, words):
         timed("resa", "--preset resa", resa, changes_outputs=True),
     ]
     assert words in advise(results)
+
+
+@pytest.mark.parametrize("random_cache", [False, True])
+def test_timed_steps_hash_only_the_pages_that_they_fill(tiny, monkeypatch, random_cache):
+    engine, hashed = load(tiny("llama"), preset="dense"), []
+
+    @contextmanager
+    def counting():
+        monkeypatch.setattr(cache_manager, "blake2b", Mock(wraps=cache_manager.blake2b))
+        yield
+        hashed.append(cache_manager.blake2b.call_count)
+
+    size = engine.cache.page_size
+    requests = random_requests([(4 * size + 3, size)], 256)
+    run_apart(engine, requests, size, random_cache, counting())
+    assert hashed == [1]
