@@ -19,7 +19,11 @@ from ...errors import SetupError, log
 from ...worker.devices import choose_device
 
 # Without the first, Ray finds its address by a socket to 8.8.8.8, and listens on that address.
-PRIVATE_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+PRIVATE_ENV = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any busy process starves a replica
+}
 OBJECT_STORE_BYTES = 1 << 30  # only rows pass through it; the default is 30% of the memory
 CONNECT_S = 10
 # The release whose start-up was read for what it contacts. The `ray` extra allows no other.
