@@ -52,6 +52,7 @@ class Decoder:
         self.layers = [Layer(load, spec, index) for index, spec in enumerate(config.layers)]
         self._final_norm = load.norm(names.root + names.final_norm, config.hidden)
         load.warn_of_unused()
+        self.destinations = load.destinations
 
     def limit_context(self, max_len: int) -> None:
         """Before anything is cached. In place, since graphs may hold the tables."""

@@ -1,5 +1,6 @@
 """Everything that is loaded from a checkpoint, as one object."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from .tokenizer import Tokenizer
 from .weights.choice import running_format
 from .weights.format import WeightFormat
 from .weights.loader import Loader
-from .weights.tensors import RandomTensors, StoredTensors
+from .weights.tensors import RandomTensors, StoredTensors, Tensors
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,15 @@ class Model(Outline):
         weights = running_format(outline.stored_format, quantization)
         decoder = Decoder(Loader(config, names, tensors, weights, kernels, outline.dtype, ranks))
         return cls(**vars(replace(outline, config=decoder.config)), decoder=decoder, whole=outline)
+
+    def refill(self, tensors: Tensors, names: Container[str]) -> None:
+        """Load the tensors of these names again, in place. They must have been checked."""
+        decoder = self.decoder
+        how = decoder.format, decoder.kernels, self.dtype, decoder.ranks
+        load = Loader(self.whole.config, self.names, tensors, *how)
+        for entries, refill in decoder.destinations.each:
+            if entries[0].name in names:
+                refill(load)
 
 
 def _choose_dtype(asked: str, config: dict[str, Any], device: torch.device) -> torch.dtype:

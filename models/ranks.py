@@ -53,6 +53,10 @@ class Ranks:
         first = self.rank // copies * copies
         return every[first : first + copies].movedim(0, dim).flatten(dim, dim + 1).contiguous()
 
+    def broadcast(self, values: Tensor) -> None:
+        """Overwrite a contiguous tensor with rank 0's. As bytes, since gloo has no FP8."""
+        self.group.broadcast(values.view(-1).view(torch.uint8), 0).wait()
+
     def _reduced(self, values: Tensor, operation: Any) -> Tensor:
         self.group.allreduce([values], operation).wait()  # on a GPU, only the stream waits
         return values

@@ -1,6 +1,7 @@
 """Attention in which groups of query heads share a head of keys and values."""
 
 from itertools import accumulate
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -20,13 +21,14 @@ class AllHeadsNorm:
         weights = []
         for name, heads in zip(load.names.head_norms, (spec.heads, spec.kv_heads), strict=True):
             own = load.ranks.heads(heads, dim)
-            weights.append(load.norm(at + name, heads * dim).weight[own.start : own.stop])
-        self._weights = torch.cat(weights).view(-1, dim)  # [Hq + Hkv, D]
+            weights.append(
+                load.gains(at + name, heads * dim).then(itemgetter(slice(own.start, own.stop)))
+            )
+        self._weights = load.hold(*weights).view(-1, dim)  # [Hq + Hkv, D]
         # From each head's sum of squares to this rank's part of its norm's mean. That holds for
         # ranks that share a key head too, since every head has equally many copies.
-        blocks = (
-            torch.full((len(own) // dim,) * 2, 1 / (len(own) * load.ranks.size)) for own in weights
-        )
+        widths = (len(own.value) for own in weights)
+        blocks = (torch.full((n // dim,) * 2, 1 / (n * load.ranks.size)) for n in widths)
         self._pooling = torch.block_diag(*blocks).to(self._weights.device)
 
     def apply(self, qkv: Tensor) -> None:

@@ -41,11 +41,8 @@ class Indexer:
         queries = load.projection(at + "wq_b", spec.heads * spec.dim, owner.query_rank)
         self._queries = load.fused(queries, order=_rope_last(spec.heads, *layout))
         self._key = load.fused(load.projection(at + "wk", spec.dim, hidden), order=order)
-        norm = load.norm(at + "k_norm", spec.dim, INNER_EPS, centred=True)
-        assert norm.bias is not None
-        self._norm = Norm(norm.weight[order], norm.bias[order], norm.eps)
-        weights = load.plain(at + "weights_proj", spec.heads, hidden)
-        self._weights = weights.product(load.kernels, None)
+        self._norm = load.norm(at + "k_norm", spec.dim, INNER_EPS, centred=True, order=order)
+        self._weights = load.product(load.matrix(at + "weights_proj", spec.heads, hidden))
         self.sizes = [self._queries.size, self._key.size, self._weights.size]
 
     def write(

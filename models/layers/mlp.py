@@ -40,7 +40,7 @@ class Mixture:
         self._router = load.plain(at + names.router, count, hidden, torch.float32)
         self._bias = None
         if spec.routing.sigmoid:
-            self._bias = load.tensors.read(at + names.router_bias, (count,), torch.float32)
+            self._bias = load.hold(load.vector(at + names.router_bias, count, torch.float32))
 
         def stack(modules: tuple[str, ...], outputs: int, inputs: int, **cut: Any) -> Product:
             paths = (f"{at}experts.{expert}.{name}" for expert in range(count) for name in modules)

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..weights.loader import Loader
-from ..weights.plain import PlainWeight
+from ..weights.loader import Loader, Reading
 
 ALIGNMENT = 64  # of a rank's run, which keeps rows of logits aligned
 
@@ -19,20 +18,25 @@ class Vocabulary:
         self._first = ranks.rank * run
         own = range(self._size)[self._first : self._first + run]
 
-        def table(module: str) -> Tensor:
-            rows = load.plain(module, self._size, config.hidden, rows=own).values
+        def padded(rows: Tensor) -> Tensor:
             return rows if len(own) == run else F.pad(rows, (0, 0, 0, run - len(own)))
 
-        modules = [names.root + names.embedding, names.head]
+        def table(module: str) -> Reading[Tensor]:
+            return load.matrix(module, self._size, config.hidden, rows=own).then(padded)
+
+        modules = both = [names.root + names.embedding, names.head]
         if config.tied_head:  # as in transformers, the files count above the config
             stored = [module for module in modules if load.tensors.dtype_of(f"{module}.weight")]
             modules = stored or modules[:1]
         tables = list(map(table, modules))
-        self.embedding, head = tables[0], tables[-1]
-        if config.tied_head and torch.equal(head, self.embedding):
-            head = self.embedding
-        self.is_tied = head is self.embedding
-        self.head = PlainWeight(head).product(load.kernels, None)
+        self.embedding, self.is_tied = load.hold(tables[0]), len(tables) == 1
+        if config.tied_head and not self.is_tied:  # the ranks must agree, to take updates alike
+            is_equal = torch.equal(tables[1].value, self.embedding)
+            self.is_tied = bool(ranks.least(int(is_equal), self.embedding.device))
+        if self.is_tied:
+            [alias] = set(both) - {modules[0]}
+            load.destinations.aliases[f"{alias}.weight"] = f"{modules[0]}.weight"
+        self.head = load.product(tables[0 if self.is_tied else 1])
         self._scale, self._divisor = config.embedding_scale, config.logit_divisor
         if config.rounds_embedding_scale:
             self._scale = torch.tensor(self._scale, dtype=load.dtype).item()

@@ -56,6 +56,18 @@ class Product:
     def mixed(self, x: Tensor, down: Self, routes: Routes, activation: Activation) -> Tensor:
         return self.kernels.mix_experts(x, self.layer, down.layer, routes, activation)
 
+    def overwrite(self, rows: slice | Tensor, weight: "Weight") -> None:
+        """In place, these outputs' weights. A stack's outputs count on from expert to expert."""
+        held, new = self.layer, weight.product(self.kernels, None).layer
+        if held.weight.is_mkldnn:  # its blocks cannot be indexed
+            whole = held.weight.to_dense()
+            whole[rows] = new.weight.to_dense()
+            held.weight.copy_(self.kernels.prepare_linear(Linear(whole)).weight)
+            return
+        held.weight.view(-1, held.weight.shape[-1])[rows] = new.weight.to_dense()
+        if held.scales is not None and new.scales is not None:
+            held.scales.view(-1, held.scales.shape[-1])[rows] = new.scales
+
 
 class Weight(ABC):
     """A matrix as its format holds it, until it is fused with its neighbours."""

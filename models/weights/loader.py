@@ -1,9 +1,15 @@
-"""Gives the layers their norms and products, cut to this rank's share."""
+"""Gives the layers their norms and products, cut to this rank's share.
+
+It notes how it read each and where it put it, so that an update can do the same again. A layer
+must therefore keep what it is given, or a view of it, and never a copy.
+"""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,21 +19,36 @@ from ...kernels.layout import Norm
 from ..config import DecoderConfig
 from ..names import Names
 from ..ranks import ALONE, Ranks
+from .destinations import Destination, Destinations, Entry, NotedTensors
 from .format import Product, Shard, Weight, WeightFormat
 from .plain import PlainWeight
-from .tensors import Tensors
+from .tensors import Tensors, some_of
 
 log = logging.getLogger("sparsegen")
 
-NAMED_TENSORS = 5  # in a warning
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(frozen=True)
+class Reading(Generic[T]):
+    """A value, and how it follows from a checkpoint."""
+
+    value: T
+    entries: tuple[Entry, ...]
+    again: Callable[["Loader"], T]  # outlives the load, so it holds no weights and no loader
+
+    def then(self, change: Callable[[T], U]) -> "Reading[U]":
+        again = self.again
+        return Reading(change(self.value), self.entries, lambda load: change(again(load)))
 
 
 class Projection(NamedTuple):
     """One module of a checkpoint, waiting to be `fused`."""
 
-    weight: Weight
+    weight: Reading[Weight]
     outputs: int
-    bias: Tensor | None = None
+    bias: Reading[Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,18 +60,47 @@ class Loader:
     kernels: Kernels
     dtype: torch.dtype
     ranks: Ranks = ALONE
+    destinations: Destinations = field(default_factory=Destinations)
+
+    def vector(self, name: str, width: int, dtype: torch.dtype | None = None) -> Reading[Tensor]:
+        return self._reading(lambda load: load.tensors.read(name, (width,), dtype or load.dtype))
+
+    def gains(self, module: str, width: int) -> Reading[Tensor]:
+        """What a norm multiplies by."""
+        if self.config.norm == "rms_offset":  # in 16 bits, 1 + w would round most of w away
+            return self.vector(f"{module}.weight", width, torch.float32).then(lambda w: 1 + w)
+        return self.vector(f"{module}.weight", width)
 
     def norm(
-        self, module: str, width: int, eps: float | None = None, centred: bool = False
+        self,
+        module: str,
+        width: int,
+        eps: float | None = None,
+        centred: bool = False,
+        order: Tensor | None = None,
     ) -> Norm:
+        """order: the channels, if they are to be rearranged"""
+
+        def hold(vector: Reading[Tensor]) -> Tensor:
+            return self.hold(vector if order is None else vector.then(lambda whole: whole[order]))
+
         kind, eps = self.config.norm, self.config.norm_eps if eps is None else eps
-        if kind == "rms_offset":  # in 16 bits, 1 + w would round most of w away
-            return Norm(
-                1 + self.tensors.read(f"{module}.weight", (width,), torch.float32), None, eps
-            )
-        centred = centred or kind == "layer"
-        bias = self.tensors.read(f"{module}.bias", (width,), self.dtype) if centred else None
-        return Norm(self.tensors.read(f"{module}.weight", (width,), self.dtype), bias, eps)
+        is_centred = kind == "layer" or (centred and kind != "rms_offset")
+        bias = hold(self.vector(f"{module}.bias", width)) if is_centred else None
+        return Norm(hold(self.gains(module, width)), bias, eps)
+
+    def matrix(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype | None = None,
+        rows: range | None = None,
+    ) -> Reading[Tensor]:
+        """A matrix, or these rows of it, that is never kept quantised."""
+        shard, dtype = _shard(module, outputs, inputs, rows, None), dtype or self.dtype
+        stored = self._reading(lambda load: load.format.read(load.tensors, shard, dtype))
+        return stored.then(lambda weight: weight.unpacked(dtype))
 
     def plain(
         self,
@@ -60,9 +110,22 @@ class Loader:
         dtype: torch.dtype | None = None,
         rows: range | None = None,
     ) -> PlainWeight:
-        """A matrix, or these rows of it, that is never kept quantised."""
-        shard, dtype = _shard(module, outputs, inputs, rows, None), dtype or self.dtype
-        return PlainWeight(self.format.read(self.tensors, shard, dtype).unpacked(dtype))
+        """A `matrix` that the layer holds as it is."""
+        return PlainWeight(self.hold(self.matrix(module, outputs, inputs, dtype, rows)))
+
+    def hold(self, *parts: Reading[Tensor]) -> Tensor:
+        """The parts end to end, as a tensor that updates reach. A single one is not copied."""
+        whole = parts[0].value if len(parts) == 1 else torch.cat([part.value for part in parts])
+        for part, rows in zip(parts, _runs(len(part.value) for part in parts), strict=True):
+            self._note(part, partial(whole.__setitem__, rows))
+        return whole
+
+    def product(self, matrix: Reading[Tensor]) -> Product:
+        """It shares the matrix's memory, unless the kernels have a layout of their own."""
+        weight = matrix.then(PlainWeight)
+        product = weight.value.product(self.kernels, None)
+        self._note(weight, partial(product.overwrite, slice(None)))
+        return product
 
     def projection(
         self,
@@ -75,16 +138,13 @@ class Loader:
     ) -> Projection:
         """A layer's matrix: all of it, or this rank's outputs or inputs."""
         shard, bias = _shard(module, outputs, inputs, rows, columns), None
-        if self.names.transposed:
-            stored = self.format.read(self.tensors, shard.transposed(), self.dtype)
-            weight = PlainWeight(stored.unpacked(self.dtype).T)
-        else:
-            weight = self.format.read(self.tensors, shard, self.dtype)
+        weight = self._reading(lambda load: load._weight(shard))
         if biased:
-            bias = self.tensors.read(f"{module}.bias", (outputs,), self.dtype, shard.part[:1])
+            name, part = f"{module}.bias", shard.part[:1]
+            bias = self._reading(lambda load: load.tensors.read(name, (outputs,), load.dtype, part))
             if columns is not None and self.ranks.rank:
-                bias.zero_()  # the ranks' outputs are summed
-        return Projection(self.format.converted(weight, shard, self.ranks), len(shard.rows), bias)
+                bias = bias.then(Tensor.zero_)  # the ranks' outputs are summed
+        return Projection(weight, len(shard.rows), bias)
 
     def channels(self, width: int) -> range:
         """This rank's share of an MLP."""
@@ -102,24 +162,52 @@ class Loader:
             whole = whole if order is None else whole[order]
             return whole.unflatten(0, (experts, -1)) if experts else whole
 
-        weights, bias = [part.weight for part in parts], None
-        if len({weight.layout for weight in weights}) > 1:  # only some of them were quantised
-            weights = [PlainWeight(weight.unpacked(self.dtype)) for weight in weights]
-        if biases := [part.bias for part in parts if part.bias is not None]:
+        weights, bias, dtype = [part.weight for part in parts], None, self.dtype
+        if len({weight.value.layout for weight in weights}) > 1:  # only some were quantised
+            weights = [each.then(lambda w: PlainWeight(w.unpacked(dtype))) for each in weights]
+        if biases := [part.bias.value for part in parts if part.bias]:
             zeros = biases[0].new_zeros
-            bias = join([zeros(part.outputs) if part.bias is None else part.bias for part in parts])
-        joined = map(join, zip(*(weight.tensors for weight in weights), strict=True))
-        return weights[0].with_tensors(*joined).product(self.kernels, bias)
+            bias = join([part.bias.value if part.bias else zeros(part.outputs) for part in parts])
+        joined = map(join, zip(*(weight.value.tensors for weight in weights), strict=True))
+        product = weights[0].value.with_tensors(*joined).product(self.kernels, bias)
+
+        runs, held_bias = _runs(part.outputs for part in parts), product.layer.bias
+        places = runs if order is None else [order.argsort()[run] for run in runs]
+        for part, weight, rows in zip(parts, weights, places, strict=True):
+            self._note(weight, partial(product.overwrite, rows))
+            if part.bias and held_bias is not None:
+                self._note(part.bias, partial(held_bias.__setitem__, rows))
+        return product
 
     def warn_of_unused(self) -> None:
         """Once all is loaded. Such tensors may belong to mathematics that the family lacks."""
-        if self.ranks.rank == 0 and (unused := self.tensors.unused(len(self.config.layers))):
-            more = len(unused) - NAMED_TENSORS
+        self.destinations.unused = unused = self.tensors.unused(len(self.config.layers))
+        if self.ranks.rank == 0 and unused:
             log.warning(
-                "config.json gives no use to these tensors, so the model runs without them: %s%s",
-                ", ".join(unused[:NAMED_TENSORS]),
-                f" and {more:,} more" if more > 0 else "",
+                "config.json gives no use to these tensors, so the model runs without them: %s",
+                some_of(unused),
             )
+
+    def _weight(self, shard: Shard) -> Weight:
+        if self.names.transposed:
+            stored = self.format.read(self.tensors, shard.transposed(), self.dtype)
+            weight = PlainWeight(stored.unpacked(self.dtype).T)
+        else:
+            weight = self.format.read(self.tensors, shard, self.dtype)
+        return self.format.converted(weight, shard, self.ranks)
+
+    def _reading(self, read: Callable[["Loader"], T]) -> Reading[T]:
+        noted = NotedTensors(self.tensors)
+        value = read(replace(self, tensors=noted))
+        return Reading(value, tuple(noted.entries), read)
+
+    def _note(self, reading: Reading[T], write: Callable[[T], None]) -> None:
+        again = reading.again
+        self.destinations.each.append(Destination(reading.entries, lambda load: write(again(load))))
+
+
+def _runs(lengths: Iterable[int]) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 
 def _shard(

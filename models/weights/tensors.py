@@ -1,8 +1,9 @@
-"""Where tensors come from: safetensors files, or a seeded generator."""
+"""Where tensors come from: safetensors files, a program, or a seeded generator."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from ..names import IDLE_TENSORS, WRAPPER_ROOTS, Names
 
 Index = tuple[slice, ...]  # of the leading dimensions
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu)
+NAMED_TENSORS = 5  # in a message
 
 
 class Tensors(ABC):
@@ -41,23 +43,32 @@ class Tensors(ABC):
         return []
 
 
+class Offer(NamedTuple):
+    """A tensor under the name that a file or a program has for it."""
+
+    name: str
+    shape: Sequence[int]
+    view: Callable[[], Tensor]  # copies nothing
+
+
 class _Place(NamedTuple):
-    file: safe_open
-    name: str  # as it is stored
+    offer: Offer
     part: tuple[int | slice, ...] = ()  # of one expert's matrix, in a tensor of them all
 
 
-class StoredTensors(Tensors):
-    def __init__(self, files: Sequence[Path], names: Names, device: torch.device) -> None:
+class NamedTensors(Tensors):
+    """Finds a tensor under any spelling of its name."""
+
+    def __init__(self, offers: Iterable[Offer], names: Names, device: torch.device) -> None:
         self._names, self._device = names, device
         self._places: dict[str, _Place] = {}
-        for path in files:
-            try:
-                file = safe_open(path, "pt")
-            except SafetensorError as error:
-                raise CheckpointError(f"{path.name} is damaged or incomplete: {error}") from None
-            for stored in file.keys():  # noqa: SIM118
-                self._places |= {self._key(name): at for name, at in self._within(file, stored)}
+        self._stacks: dict[str, str] = {}  # by the key of the first expert that each lacks
+        self.repeated: list[str] = []  # of which the last counts
+        for offer in offers:
+            for name, place in self._within(offer):
+                if (key := self._key(name)) in self._places:
+                    self.repeated.append(offer.name)
+                self._places[key] = place
         self._unread = set(self._places)
 
     def dtype_of(self, name: str) -> torch.dtype | None:
@@ -66,6 +77,16 @@ class StoredTensors(Tensors):
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, part: Index = ()
     ) -> Tensor:
+        tensor = self.claim(name, shape)
+        if tensor.dtype not in (*FLOATS, dtype):
+            kind = type_name(tensor.dtype)
+            raise CheckpointError(f"tensor {name} is stored as {kind}, which is not supported")
+        # A copy even on the CPU: the mapped file may be unaligned, and may change under us.
+        contiguous = torch.contiguous_format
+        return tensor[part].to(self._device, dtype, copy=True, memory_format=contiguous)
+
+    def claim(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A view of the tensor, which must have this shape and now counts as used."""
         tensor = self._mapped(name)
         self._unread.discard(self._key(name))
         if tensor.shape != shape:
@@ -73,41 +94,54 @@ class StoredTensors(Tensors):
                 f"tensor {name} has shape {list(tensor.shape)}, "
                 f"but config.json implies {list(shape)}"
             )
-        if tensor.dtype not in (*FLOATS, dtype):
-            kind = str(tensor.dtype).removeprefix("torch.")
-            raise CheckpointError(f"tensor {name} is stored as {kind}, which is not supported")
-        # A copy even on the CPU: the mapped file may be unaligned, and may change under us.
-        contiguous = torch.contiguous_format
-        return tensor[part].to(self._device, dtype, copy=True, memory_format=contiguous)
+        return tensor
 
-    def unused(self, layers: int) -> list[str]:
+    def tie(self, alias: str, name: str) -> None:
+        """Let `alias` stand for `name`. If both are here, they must be equal."""
+        if (key := self._key(alias)) not in self._places:
+            return
+        self._unread.discard(key)
+        place = self._places.setdefault(self._key(name), self._places[key])
+        one, other = place.offer.view(), self._mapped(alias)
+        if place is not self._places[key] and not torch.equal(one, other.to(one)):
+            raise CheckpointError(
+                f"tensors {name} and {alias} differ, but the model holds them as one"
+            )
+
+    def stack_that_lacks(self, names: Iterable[str]) -> str | None:
+        """A tensor of fused experts that ends just before one of these."""
+        return next(filter(None, (self._stacks.get(self._key(name)) for name in names)), None)
+
+    def unused(self, layers: int, but: Iterable[str] = ()) -> list[str]:
         def is_draft(key: str) -> bool:
             layer = re.match(rf"{self._names.layer}\.(\d+)\.", key)
             return bool(self._names.draft_layers and layer and int(layer[1]) >= layers)
 
-        names = {self._places[key].name for key in self._unread if not is_draft(key)}
-        return sorted(name for name in names if not IDLE_TENSORS.search(name))
+        excused = set(map(self._key, but))
+        names = {self._places[key].offer.name for key in self._unread if not is_draft(key)}
+        needed = (name for name in names if not IDLE_TENSORS.search(name))
+        return sorted(name for name in needed if self._key(name) not in excused)
 
-    def _within(self, file: safe_open, stored: str) -> Iterator[tuple[str, _Place]]:
+    def _within(self, offer: Offer) -> Iterator[tuple[str, _Place]]:
         """Experts that are fused, as [experts, outputs, inputs], get the names of separate ones."""
-        block, _, kind = stored.rpartition(".experts.")
-        names = self._names.experts
+        block, _, kind = offer.name.rpartition(".experts.")
+        names, shape = self._names.experts, offer.shape
         modules = {"gate_up_proj": names.up, "down_proj": (names.down,)}.get(kind)
-        if not modules or len(shape := file.get_slice(stored).get_shape()) != 3:
-            yield stored, _Place(file, stored)
+        if not modules or len(shape) != 3:
+            yield offer.name, _Place(offer)
             return
+        self._stacks[self._key(f"{block}.experts.{shape[0]}.{modules[0]}.weight")] = offer.name
         edges = [shape[1] * part // len(modules) for part in range(len(modules) + 1)]
         for expert in range(shape[0]):
             for module, rows in zip(modules, map(slice, edges, edges[1:]), strict=True):
-                name = f"{block}.experts.{expert}.{module}.weight"
-                yield name, _Place(file, stored, (expert, rows))
+                yield f"{block}.experts.{expert}.{module}.weight", _Place(offer, (expert, rows))
 
     def _mapped(self, name: str) -> Tensor:
-        """A view of the file, of which nothing is read yet."""
+        """A view. If it is of a file, nothing is read yet."""
         if (key := self._key(name)) not in self._places:
             raise CheckpointError(f"tensor {name} is missing")
         place = self._places[key]
-        return place.file.get_tensor(place.name)[place.part]
+        return place.offer.view()[place.part]
 
     def _key(self, name: str) -> str:
         """The same for every spelling of a name."""
@@ -115,6 +149,11 @@ class StoredTensors(Tensors):
             name = name.removeprefix(root)
         name = name.replace(f".{self._names.experts.block}.", ".mlp.")
         return name.replace(self._names.head, "lm_head")
+
+
+class StoredTensors(NamedTensors):
+    def __init__(self, files: Sequence[Path], names: Names, device: torch.device) -> None:
+        super().__init__((offer for path in files for offer in _offers_in(path)), names, device)
 
 
 class RandomTensors(Tensors):
@@ -131,3 +170,21 @@ class RandomTensors(Tensors):
         is_norm = len(shape) == 1 and name.endswith(".weight")
         whole = tensor.fill_(1) if is_norm else tensor.normal_(std=0.02, generator=self._generator)
         return whole if whole[part].shape == shape else whole[part].clone()
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def some_of(names: list[str]) -> str:
+    more = len(names) - NAMED_TENSORS
+    return ", ".join(names[:NAMED_TENSORS]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _offers_in(path: Path) -> Iterator[Offer]:
+    try:
+        file = safe_open(path, "pt")
+    except SafetensorError as error:
+        raise CheckpointError(f"{path.name} is damaged or incomplete: {error}") from None
+    for name in file.keys():  # noqa: SIM118
+        yield Offer(name, file.get_slice(name).get_shape(), partial(file.get_tensor, name))

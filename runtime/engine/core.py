@@ -1,5 +1,6 @@
 """A model with its cache, ready to generate."""
 
+import random
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,16 +19,18 @@ from ..requests.rows import Request, Result
 from ..scheduler.scheduler import Scheduler
 from ..worker.devices import describe, device_failures, peak_memory
 from .assembly import Blueprint
+from .completing import sampling_of_call, without_lines
 from .loading import check_ranks, load_weights, read_outline
 from .loop import EngineLoop
 from .stats import Stats
+from .updating import NewWeights, check_update, write_update
 
 WARM_UP_ROWS = 32  # a smaller job starts sooner without one
 WARM_UP_PROMPT = 64
 
 
 class Engine:
-    """Its public parts are `load`, `generate`, `stats` and `close`."""
+    """Its public parts: `load`, `generate`, `complete`, `update_weights`, `stats` and `close`."""
 
     def __init__(self, model: Model, options: Options, load_s: float = 0.0) -> None:
         began = time.perf_counter()
@@ -44,6 +47,7 @@ class Engine:
         self.row_room = self.mode.row_room(self.cache)
         self._load_s = load_s + time.perf_counter() - began
         self._is_busy = False
+        self._call_seeds = random.Random(options.sampling.get("seed"))
         self.new_scheduler()
 
     @classmethod
@@ -65,8 +69,7 @@ class Engine:
 
         A text stands for a prompt, and a dict for a row of a file.
         """
-        if self._is_busy:
-            raise SetupError("the engine is still generating; finish or close that iterator first")
+        self._check_idle()
         self._is_busy = True
         loop = self.start_loop(self.plan(requests))
         with device_failures():
@@ -78,6 +81,30 @@ class Engine:
                     # It holds pages, and may have published some that no step went on to write.
                     self.cache.pool.clear()
                 self.runner.stream.mark()()
+
+    def complete(self, requests: Iterable[Asked], **sampling: Any) -> list[Result]:
+        """The results in the requests' order. Without a `seed`, each call draws anew.
+
+        sampling: for this call, in place of the engine's. A request's own fields still win.
+        """
+        self._check_idle()
+        usual = self.intake.sampling
+        self.intake.sampling = sampling_of_call(usual, sampling, self._call_seeds.getrandbits(63))
+        try:
+            return sorted(self.generate(without_lines(requests)), key=lambda result: result.line)
+        finally:
+            self.intake.sampling = usual
+
+    def update_weights(self, tensors: NewWeights) -> None:
+        """Take some or all tensors of a checkpoint: (name, tensor) pairs, a mapping or a folder.
+
+        They are written in place, so graphs stay valid. A wrong name or shape changes nothing.
+        """
+        self._check_idle()
+        manifest, source = check_update(self.model, tensors)
+        self.cache.pool.clear()  # first, since the writing may be interrupted
+        with together(self.model.decoder.ranks, "update", manifest):
+            write_update(self.model, manifest, source)
 
     def close(self) -> None:
         """End any other tensor-parallel ranks now. They also end with the engine or the process."""
@@ -147,6 +174,10 @@ class Engine:
         self.cache.pool.clear()
         self._load_s += time.perf_counter() - began
         self.new_scheduler()
+
+    def _check_idle(self) -> None:
+        if self._is_busy:
+            raise SetupError("the engine is still generating; finish or close that iterator first")
 
     def _reset_stats(self) -> None:
         decoder, options = self.model.decoder, self._options

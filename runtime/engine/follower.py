@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...models.model import Outline
 from ...models.ranks import Ranks
+from ...models.weights.update import Manifest
 from ..config.options import Options
 from ..config.settings import Placement
 from ..errors import SetupError, log
@@ -23,6 +24,7 @@ from ..worker.runner import PendingStep
 from ..worker.shape import Ints
 from .assembly import Blueprint
 from .loading import load_share
+from .updating import write_update
 
 
 class Follower:
@@ -43,6 +45,9 @@ class Follower:
         vars(self).pop("_runner", None)  # its cache makes way for the new one
         _, self._runner = Blueprint(self._model, options, max_len).build(self._model)
         self._pending = deque[PendingStep]()
+
+    def update(self, manifest: Manifest) -> None:
+        write_update(self._model, manifest)
 
     def launch(self, plan: Plan) -> None:
         if len(self._pending) == 2 and (wait := self._pending.popleft().wait):
