@@ -3,11 +3,15 @@
 import time
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..errors import RowError
 from ..requests.continuation import Continuation
 from ..requests.generation import Generation
 from ..requests.intake import Intake, NoRow
 from ..requests.rows import Request, Result, failed
+from ..requests.scoring import Scoring
 from ..scheduler.cache_manager import RowRoom
 from ..scheduler.scheduler import LOOK_AHEAD, Scheduler, Step
 from ..scheduler.sequence import Sequence
@@ -40,11 +44,12 @@ class EngineLoop:
         self._runner = runner
         self._stats = stats
         self._live: dict[Sequence, tuple[Generation, Continuation]] = {}
+        self._scoring: dict[Sequence, Scoring] = {}
         self._last_finish = 0.0  # of a step
 
     @property
     def is_unfinished(self) -> bool:
-        return bool(self._live)
+        return bool(self._live or self._scoring)
 
     def run(self) -> Iterator[Result]:
         """Yield results until no step can be planned. Step n + 1 is launched before n is read."""
@@ -86,6 +91,10 @@ class EngineLoop:
             self.rows_taken += 1
             if isinstance(row, Result):
                 yield row
+            elif isinstance(row, Scoring):
+                for sequence in row.sequences:
+                    self._scoring[sequence] = row
+                    scheduler.add(sequence)
             elif not row.unfinished:
                 yield row.result()
             else:
@@ -107,6 +116,8 @@ class EngineLoop:
         for sequence, report in zip(step.scorers, sampled.prompt_reports, strict=True):
             if (live := self._live.get(sequence)) and (scores := live[0].prompt_logprobs):
                 scores.add(report)
+            elif sequence in self._scoring and (result := self._score(sequence, report)):
+                results.append(result)
         for sequence, row in self.scheduler.receive(step, sampled.tokens):
             if sequence not in self._live:
                 continue  # it stopped at an earlier token, after this step had been launched
@@ -120,7 +131,7 @@ class EngineLoop:
                         continue
                 if result := generation.finish(continuation):
                     results.append(result)
-                    self._count_reading(generation)
+                    self._count_reading([each.sequence for each in generation.continuations])
                 self._end([continuation])
             except RowError as error:
                 results.append(failed(generation.request, error))
@@ -131,8 +142,23 @@ class EngineLoop:
         self._last_finish = sampled.finished_at
         return results
 
-    def _count_reading(self, generation: Generation) -> None:
-        sequences, stats = [each.sequence for each in generation.continuations], self._stats
+    def _score(self, sequence: Sequence, report: NDArray[np.float32]) -> Result | None:
+        """Returns the row's result, if the report was the last that it needed."""
+        scoring, result = self._scoring[sequence], None
+        try:
+            ended = [sequence] if scoring.take(sequence, report) else []
+        except RowError as error:
+            ended, result = scoring.unfinished, failed(scoring.request, error)
+        for each in ended:
+            self.scheduler.end(each)
+            del self._scoring[each]
+        if scoring.is_finished:
+            self._count_reading(scoring.sequences)
+            return scoring.result()
+        return result
+
+    def _count_reading(self, sequences: list[Sequence]) -> None:
+        stats = self._stats
         if any(sequence.reads_sparsely for sequence in sequences):
             stats.rows_read_sparse += 1
         elif sequences[0].outlook.shared >= LEAST_SHARED and self.scheduler.cache.prefix_caching:

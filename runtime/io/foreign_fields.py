@@ -79,7 +79,7 @@ COPIED: dict[str, Copied] = {
     "stop_sequences": Copied("name it stop"),
     "stop_strings": Copied("name it stop"),
     # What is returned
-    "logprob_token_ids": Copied("score each candidate as a prompt, with prompt_logprobs"),
+    "logprob_token_ids": Copied("give the candidates as score_continuations"),
     "return_hidden_states": _NO_INTERNALS,
     "return_logprob": Copied("set logprobs", False),
     "return_prompt_text": _NO_PROMPT,
@@ -87,7 +87,7 @@ COPIED: dict[str, Copied] = {
     "return_sampling_mask": _NO_INTERNALS,
     "return_token_ids": _TOKEN_IDS,
     "return_tokens_as_token_ids": _TOKEN_IDS,
-    "score_continuations": Copied("score each as a prompt, with prompt_logprobs and max_tokens 0"),
+    "score_continuations": Copied("a table, --template and a job begun by 0.1.0 take it for data"),
     "spaces_between_special_tokens": Copied("none are ever added", True),
     "top_logprobs_num": Copied("name it logprobs", 0),
 }

@@ -56,11 +56,20 @@ class MaxLens(NamedTuple):
         """Of all the prompts of a row."""
         least, most = 0, None
         for result in results:
+            if result.continuations:
+                return cls.of_scores(asked, result, max_len)
             for sample in result.samples or [result]:
                 lengths = result.prompt_tokens, len(sample.token_ids)
                 own = cls.of(asked, *lengths, sample.finish_reason == "length", max_len)
                 least, most = max(least, own.least), most or own.most
         return cls(least, most)
+
+    @classmethod
+    def of_scores(cls, asked: Lengths, result: Result, max_len: int) -> Self:
+        """A text that took several windows, or a prompt that was cut to fit, needs this limit."""
+        fed = result.prompt_tokens + max(each.tokens for each in result.continuations or []) - 1
+        is_bound = fed > max_len or (asked.cuts_prompt_to_fit and fed == max_len)
+        return cls(max_len, max_len) if is_bound else cls(fed, None)
 
     def allow(self, max_len: int) -> bool:
         return self.least <= max_len <= (self.most or max_len)

@@ -10,6 +10,7 @@ from ..engine.core import check_options
 from ..modes.table import settle_mode
 from ..requests.intake import Intake
 from ..requests.rows import Request, Result
+from ..requests.scoring import Scoring
 from .forms import PROMPT_STRIDE
 from .prefix_counts import PrefixCounts
 from .source import Source
@@ -59,10 +60,16 @@ def survey(
             if isinstance(row, Result):
                 note_bad(row)
                 continue
-            prompt, samples = len(row.prompt), len(row.continuations)
+            prompt = len(row.prompt)
             firsts[:] = [min([*firsts, (row.request.line or 0, row.prompt)])]
             found.prompt_tokens += prompt
             found.longest_prompt = max(found.longest_prompt, prompt)
+            if isinstance(row, Scoring):
+                held = max(blueprint.cache_tokens_for(x.prompt, x.prompt) for x in row.sequences)
+                counts.add(row.prompt if capacity.prefix_caching else [], held, len(row.sequences))
+                yield from [held] * len(row.sequences)
+                continue
+            samples = len(row.continuations)
             found.most_output_tokens += samples * (row.wanted - prompt)
             held = blueprint.cache_tokens_for(prompt, row.wanted)
             shares = capacity.prefix_caching and row.prompt_logprobs is None

@@ -38,6 +38,7 @@ REFUSED_IN_BODY: dict[str, Any] = REFUSED | {
     "functions": [],
     "modalities": ["text"],
     "moderation": None,
+    "score_continuations": None,  # the answer has no place for scores
     "stream": False,
     "suffix": None,
     "verbosity": None,
@@ -69,7 +70,7 @@ WITH_TOOLS = USUAL._replace(row=USUAL.row_with_tools)  # of a job that gives all
 # A job that was begun in format 1 reads its rows to the end as it did then.
 _DATA_THEN = {
     *("thinking_token_budget", "add_special_tokens", "truncation_side"),
-    *("return_prompt_token_ids", "parallel_tool_calls", "chat_template"),
+    *("return_prompt_token_ids", "parallel_tool_calls", "chat_template", "score_continuations"),
 }
 _REFUSED_THEN = dict.fromkeys([*GUIDED_FIELDS, "structured_outputs"]) | {
     "echo": False,
@@ -156,6 +157,8 @@ def is_same(value: Any, usual: Any) -> bool:
 
 
 def _unsupported(name: str) -> str:
+    if name == "score_continuations":
+        return f"{name} is not supported in a Batch line; give it in a plain row"
     if name in REFUSED_IN_BODY:
         return f"{name} is not supported; remove it from the row"
     return f"{name} was not supported when this job began; start it again with --overwrite"

@@ -24,6 +24,10 @@ from .ordering import PlannedRequest, in_windows
 from .prompts import Prompts, check_token_ids
 from .replies import Replies
 from .rows import Request, Result, failed
+from .scored_texts import ScoredTexts
+from .scoring import Scoring
+
+Row = Generation | Scoring | Result  # the result says why there is nothing to run
 
 # A chunk is enough to tokenise on several cores, and its Python work fits within a step.
 CHUNK_ROWS, CHUNK_SIZE = 32, 1 << 20
@@ -48,6 +52,7 @@ class Intake:
             )
         self._outline, warnings = outline, Warnings()
         self._prompts = Prompts(outline, self.max_len, warnings)
+        self._scored_texts = ScoredTexts(outline, self._prompts, self.max_len)
         self._replies = Replies(outline.tokenizer, self.sampling, warnings)
         self.guides = Guides(outline)
         self._check_job()
@@ -65,7 +70,7 @@ class Intake:
 
     def stream(
         self, requests: Iterable[Request | Result | NoRow], room: RowRoom
-    ) -> Iterator[Generation | Result | None]:
+    ) -> Iterator[Row | None]:
         """In order, with a Result for a request that cannot be served.
 
         The thread only works ahead, so what runs together never depends on its timing. `requests`
@@ -85,8 +90,8 @@ class Intake:
             while chunks:
                 yield from chunks.popleft().result()
 
-    def start(self, requests: list[Request | Result], room: RowRoom) -> list[Generation | Result]:
-        rows: dict[int, Generation | Result] = {}
+    def start(self, requests: list[Request | Result], room: RowRoom) -> list[Row]:
+        rows: dict[int, Row] = {}
         checked, prompts = [], []
         for index, request in enumerate(requests):
             if isinstance(request, Result):
@@ -94,6 +99,9 @@ class Intake:
                 continue
             try:
                 request, sampling = self._checked(request)
+                if request.score_continuations is not None:
+                    rows[index] = self._scored_texts.start(request, sampling, room)
+                    continue
                 prompts.append(self._prompts.render(request, sampling))
                 checked.append((index, request, sampling))
             except BaseException as error:
@@ -169,8 +177,13 @@ def _chunks(
             chunk, size = [], 0
             continue
         chunk.append(request)
-        if isinstance(request, Request):  # each sample gets a copy of the prompt
-            size += _rough_size(request) * (request.n if isinstance(request.n, int) else usual_n)
+        if isinstance(request, Request):  # each sample or continuation gets a copy of the prompt
+            if isinstance(texts := request.score_continuations, list):
+                size += _rough_size(request) * len(texts)
+                size += sum(len(text) for text in texts if isinstance(text, str | list))
+            else:
+                copies = request.n if isinstance(request.n, int) else usual_n
+                size += _rough_size(request) * copies
         if len(chunk) == CHUNK_ROWS or size > CHUNK_SIZE:
             yield chunk
             chunk, size = [], 0

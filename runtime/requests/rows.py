@@ -51,6 +51,7 @@ class Request(Struct, kw_only=True):
     skip_special_tokens: bool | None = None
     echo: bool | None = None
     return_prompt_token_ids: bool | None = None
+    score_continuations: list[str | list[int]] | None = None  # with them, nothing is generated
     meta: dict[str, Any] = {}
 
 
@@ -65,6 +66,14 @@ class TopLogprob(Struct, gc=False):
     token_id: int
     token: str
     logprob: float
+
+
+class Score(Struct, gc=False):
+    """Of one of a row's `score_continuations`."""
+
+    logprob: float  # the sum over its tokens
+    tokens: int
+    greedy: bool  # each of them was the likeliest
 
 
 class Sample(Struct, kw_only=True, omit_defaults=True):
@@ -97,6 +106,7 @@ class Result(Struct, kw_only=True):
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[list[TopLogprob] | None] | None = None
     samples: list[Sample] | None = None  # if there are several
+    continuations: list[Score] | None = None
     meta: dict[str, Any] = {}
     error: Failure | None = None
 

@@ -238,7 +238,7 @@ class Scheduler:
         plan, end = step.plan, span.start + span.length
         self.tally.count(sequence, span)
         if sequence.prompt_logprobs is not None:
-            self._score(step, sequence, span)
+            span = self._score(step, sequence, span)
         plan.spans.append(span)
         plan.tokens += sequence.inputs(span.start, end)
         step.budget -= span.length
@@ -258,14 +258,23 @@ class Scheduler:
         if sequence.exact // self.cache.page_size > sequence.published and not span.evicted:
             self.cache.publish(sequence)
 
-    def _score(self, step: Step, sequence: Sequence, span: Span) -> None:
-        """Ask for the logprobs of the prompt's tokens that the span is the first to predict."""
+    def _score(self, step: Step, sequence: Sequence, span: Span) -> Span:
+        """Ask for the logprobs of the prompt's tokens that the span is the first to predict.
+
+        Returns the span to run, which draws nothing if the sequence has endings.
+        """
         plan, first = step.plan, sequence.scored
         targets = sequence.tokens[first + 1 : min(span.start + span.length + 1, sequence.prompt)]
         plan.scored += enumerate(targets, len(plan.tokens) + first - span.start)
         plan.scores_top = max(plan.scores_top, sequence.prompt_logprobs or 0)
         step.scorers += [sequence] * len(targets)
         sequence.scored += len(targets)
+        if not (span.samples and sequence.endings):
+            return span
+        plan.scored += [(len(plan.tokens) + span.length - 1, token) for token in sequence.endings]
+        step.scorers += [sequence] * len(sequence.endings)
+        sequence.known = sequence.limit
+        return span._replace(samples=False)
 
     def _wait(self, sequence: Sequence) -> None:
         heapq.heappush(self._waiting, (sequence.rank, sequence))

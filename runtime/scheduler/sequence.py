@@ -40,7 +40,8 @@ class Sequence:
     passes: int = 0  # spans that sampled
     slot: int | None = None  # its request slot, while it runs
     rank: tuple[int, ...] = ()  # lower ranks are admitted first
-    scored: int = 0  # places in the prompt whose next token has been scored
+    scored: int = 0  # places in the prompt whose next token has been scored, or is not to be
+    endings: tuple[int, ...] = ()  # each is scored as the token after the prompt; none is drawn
     # What the cache manager keeps:
     pages: dict[int, list[int]] = field(default_factory=dict)  # by group; a freed one is scratch
     room: int = 0  # the first position that some group has no page for
