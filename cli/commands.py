@@ -6,6 +6,7 @@ import typer
 
 from .bench import bench
 from .compare import compare
+from .evaluate import evaluate
 from .merge import merge
 from .presets import presets
 from .run import run
@@ -37,5 +38,5 @@ def _gen(
     pass
 
 
-for command in (run, bench, compare, merge, presets):
-    app.command()(command)
+for command in (run, evaluate, bench, compare, merge, presets):
+    app.command("eval" if command is evaluate else None)(command)

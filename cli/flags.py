@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -125,12 +125,13 @@ SHARED: dict[str, Any] = {
 FILE_FLAGS = ("json_schema", "tools", "chat_template")  # the setting is the file's text
 
 
-def with_shared(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads flags from a signature; this one's `**shared` stands for all of SHARED."""
+def with_shared(command: Callable[..., None], without: Container[str] = ()) -> Callable[..., None]:
+    """Typer reads flags from a signature; this one's `**shared` stands for those of SHARED."""
     *own, _ = inspect.signature(command).parameters.values()
     shared = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
         for name, annotation in SHARED.items()
+        if name not in without
     ]
     vars(command)["__signature__"] = inspect.Signature([*own, *shared])
     return command

@@ -24,6 +24,7 @@ ORDER = [
     "runtime.io",
     "runtime.bench",
     "runtime.compare",
+    "runtime.eval",
     "runtime",
     "cli",
 ]
