@@ -16,7 +16,6 @@ from typing import Any
 
 os.environ["HF_DATASETS_OFFLINE"] = "1"  # the tasks are local; read when `datasets` is imported
 
-import torch
 from harness_tasks import CHOICE, GENERATION, PERPLEXITY, TASKS, write_tasks
 from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
@@ -62,7 +61,7 @@ def agrees(task: str, ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
         for output in (ours, theirs)
     )
     scores = {
-        key: (ours["results"][task][key], value)
+        key: (ours["results"][task][key], float(value))
         for key, value in theirs["results"][task].items()
         if "," in key and "_stderr" not in key
     }
@@ -96,8 +95,8 @@ def main() -> None:
         engine = Engine.load(arguments.model, max_model_len=CONTEXT, **usual)
         _, seconds = timed("sparsegen", EngineLM(engine), tasks)
     wall, cpu = (min(peers[kind] for _, peers in runs) / seconds[kind] for kind in (0, 1))
-    print(f"On {engine.stats.device}, with {torch.get_num_threads()} threads:")
-    print(f"ours is {wall:.1f}x as fast as hf at its best, and {cpu:.1f}x by CPU time")
+    print(f"On {engine.stats.device}, ours is {wall:.1f}x as fast as hf at its best.")
+    print(f"By CPU time, which other work on the cores disturbs less, it is {cpu:.1f}x.")
     verdicts = [agrees(task, ours, runs[0][0] if task == CHOICE else others) for task in TASKS]
     sys.exit(0 if all(verdicts) else 1)
 
