@@ -7,9 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sparsegen.runtime import Request
+from sparsegen.runtime.worker import packing
+from sparsegen.runtime.worker.attention import shared_prefix
 from sparsegen.runtime.worker.sampler import Sampler
 from support.checkpoints import edit_json, oracle, oracle_logits, save_tiny
 from support.engines import LOSSLESS, THIN, generate, load, prompts, token_ids
+from support.targets import on_devices
 
 reference = cache(oracle)
 
@@ -56,6 +59,26 @@ def test_scores_are_dense_in_every_mode_beside_rows_that_generate(tiny, name, se
     assert [each.greedy for each in results[0].continuations[4:6]] == [True, False]
     assert [written.token_ids] == token_ids(engine, [writer])
     assert engine.cache.pool.available == engine.cache.pool.capacity
+
+
+@on_devices
+def test_continuations_that_read_their_prompt_together(tiny, target, monkeypatch):
+    monkeypatch.setattr(shared_prefix, "LEAST_SAVED_BYTES", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(packing, "SHORT_PASS_PREFIX", 100)
+    engine, (prompt, *choices) = load(tiny("llama"), target), prompts(257, 1, 2, 3, 6)
+    engine.runner.pads = True
+    [result] = engine.generate([Request(prompt_token_ids=prompt, score_continuations=choices)])
+    assert scores(result) == [expected(tiny("llama"), prompt, tokens) for tokens in choices]
+    assert engine.stats.shared_prefix_steps == 1
+
+
+def test_a_preempted_continuation_counts_each_token_once(tiny):
+    engine = load(tiny("llama"), kv_cache_tokens=160, max_num_batched_tokens=2)
+    start, prompt, tokens = prompts(15, 5, 120)
+    writer = Request(prompt_token_ids=start, max_tokens=60)
+    row = Request(prompt_token_ids=prompt, score_continuations=[tokens])
+    assert scores(generate(engine, [writer, row])[1]) == [expected(tiny("llama"), prompt, tokens)]
+    assert engine.stats.preemptions == 1
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])
