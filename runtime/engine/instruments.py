@@ -48,6 +48,8 @@ class Instruments:
         if isinstance(row, Result):
             assert row.error, "only a failure is a result at once"
             raise RowError(row.error.code, row.error.message)
+        if request.score_continuations is not None:
+            raise RowError("unsupported", "a row with score_continuations generates nothing")
         return row.prompt
 
     def held_context(self, tokens: int) -> int:
