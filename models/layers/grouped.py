@@ -21,9 +21,8 @@ class AllHeadsNorm:
         weights = []
         for name, heads in zip(load.names.head_norms, (spec.heads, spec.kv_heads), strict=True):
             own = load.ranks.heads(heads, dim)
-            weights.append(
-                load.gains(at + name, heads * dim).then(itemgetter(slice(own.start, own.stop)))
-            )
+            gains = load.gains(at + name, heads * dim)
+            weights.append(gains.then(itemgetter(slice(own.start, own.stop))))
         self._weights = load.hold(*weights).view(-1, dim)  # [Hq + Hkv, D]
         # From each head's sum of squares to this rank's part of its norm's mean. That holds for
         # ranks that share a key head too, since every head has equally many copies.

@@ -26,7 +26,7 @@ from .tensors import Tensors, some_of
 
 log = logging.getLogger("sparsegen")
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 
 
@@ -162,7 +162,8 @@ class Loader:
             whole = whole if order is None else whole[order]
             return whole.unflatten(0, (experts, -1)) if experts else whole
 
-        weights, bias, dtype = [part.weight for part in parts], None, self.dtype
+        weights: list[Reading[Weight]] = [part.weight for part in parts]
+        bias, dtype = None, self.dtype
         if len({weight.value.layout for weight in weights}) > 1:  # only some were quantised
             weights = [each.then(lambda w: PlainWeight(w.unpacked(dtype))) for each in weights]
         if biases := [part.bias.value for part in parts if part.bias]:
@@ -201,7 +202,7 @@ class Loader:
         value = read(replace(self, tensors=noted))
         return Reading(value, tuple(noted.entries), read)
 
-    def _note(self, reading: Reading[T], write: Callable[[T], None]) -> None:
+    def _note(self, reading: Reading[U], write: Callable[[U], None]) -> None:
         again = reading.again
         self.destinations.each.append(Destination(reading.entries, lambda load: write(again(load))))
 

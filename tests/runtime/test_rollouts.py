@@ -9,6 +9,7 @@ import torch
 from sparsegen.runtime import Request, SetupError
 from support.checkpoints import oracle, oracle_logits
 from support.engines import LOSSLESS, THIN, generate, load, prompts
+from support.eviction import EVICT
 
 EXAMPLE = Path(__file__).parents[2] / "examples/grpo.py"
 
@@ -48,8 +49,9 @@ def test_each_call_draws_anew_unless_it_has_a_seed(tiny):
         ({"preset": "dense"}, {"top_p": 0.8, "repetition_penalty": 1.5}, True),
         (LOSSLESS, {"top_p": 0.8}, True),
         (THIN, {}, False),
+        (EVICT, {}, False),
     ],
-    ids=["dense", "lossless", "sparse"],
+    ids=["dense", "lossless", "sparse", "evict"],
 )
 def test_logprobs_are_the_unprocessed_ones_of_the_step_that_decides(tiny, mode, sampling, is_dense):
     engine, [prompt] = load(tiny("llama"), **mode), prompts(80)
@@ -59,7 +61,7 @@ def test_logprobs_are_the_unprocessed_ones_of_the_step_that_decides(tiny, mode, 
     expected = logprobs[range(12), result.token_ids].tolist()
     assert (result.logprobs == pytest.approx(expected, abs=1e-4)) == is_dense
     assert result.logprobs[0] == pytest.approx(expected[0], abs=1e-4)
-    assert (engine.stats.sparse_tokens > 0) == (mode is LOSSLESS or mode is THIN)
+    assert (engine.stats.sparse_tokens > 0) == (mode != {"preset": "dense"})
 
 
 @pytest.mark.parametrize("updates", [True, False])
