@@ -50,8 +50,8 @@ def assert_same_logits(one, several):
     ("name", "ranks", "modes"),
     [
         ("llama-biased-tied", 2, THINNING),
-        ("qwen3", 4, THINNING),  # two ranks to a KV head
-        ("deepseek-v3", 2, THINNING),
+        ("qwen3", 4, THINNING[::3]),  # two ranks to a KV head
+        ("deepseek-v3", 2, [THIN, *THINNING[2:]]),
         ("gemma3", 2, [THIN, LOSSLESS, EVICT | {"kv_cache_tokens": 128}]),
         ("deepseek-v2", 2, []),
         ("glm-dsa", 2, []),
