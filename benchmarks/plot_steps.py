@@ -1,7 +1,7 @@
 """Draws the README's plot from a report of long decoding.
 
-gen bench --workload long-1.5b --workload long-7b --dense --sparse --preset resa --repeats 1 \\
-    --output-json benchmarks/results/long-steps.json
+gen bench --workload long-1.5b --workload long-7b --random-cache --dense --sparse --preset resa \\
+    --repeats 1 --output-json benchmarks/results/long-steps.json
 python benchmarks/plot_steps.py [REPORT [PICTURE]]
 """
 
