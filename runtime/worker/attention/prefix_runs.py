@@ -7,9 +7,11 @@ the prefix cache finds it. So the page tables alone tell the tree of prefixes.
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ....kernels.layout import Tiling
-from ..shape import Ints
+
+Ints = NDArray[np.integer]  # of any width; they are narrowed when they are packed
 
 MOST_LEVELS = 4  # such as a system prompt, a document, a question and its samples
 SPLIT_COUNTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64])[:, None]
