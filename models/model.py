@@ -14,7 +14,7 @@ from .families import parse_config, text_config
 from .names import Names
 from .ranks import ALONE, Ranks
 from .tokenizer import Tokenizer
-from .weights.choice import running_format
+from .weights.choice import running_format, with_modelopt_file
 from .weights.format import WeightFormat
 from .weights.loader import Loader
 from .weights.tensors import RandomTensors, StoredTensors, Tensors
@@ -40,6 +40,7 @@ class Outline:
     @staticmethod
     def read(checkpoint: Checkpoint, device: torch.device, dtype: str) -> "Outline":
         stored = text_config(checkpoint.read_json("config.json", required=True))
+        stored = with_modelopt_file(stored, checkpoint)
         outline = Outline.of_shape(checkpoint.name, stored, device, dtype)
         tokenizer = Tokenizer(checkpoint)
         generation_config = checkpoint.read_json("generation_config.json")

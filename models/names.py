@@ -11,7 +11,7 @@ IDLE_TENSORS = re.compile(
     r"^(model\.)?(vision_tower|multi_modal_projector)\."
     r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
     r"|\.(attn|attention)\.(masked_)?bias$"
-    r"|\.(input|k|v|kv)_scale$"
+    r"|\.(input|output|activation|q|k|v|kv|prob)_scale$"
 )
 
 

@@ -47,6 +47,9 @@ class NotedTensors(Tensors):
     def dtype_of(self, name: str) -> torch.dtype | None:
         return self._tensors.dtype_of(name)
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._tensors.shape_of(name)
+
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, part: Index = ()
     ) -> Tensor:

@@ -27,6 +27,10 @@ class Tensors(ABC):
         """None if no tensor of that name is stored."""
 
     @abstractmethod
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that `dtype_of` has found."""
+
+    @abstractmethod
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, part: Index = ()
     ) -> Tensor:
@@ -73,6 +77,9 @@ class NamedTensors(Tensors):
 
     def dtype_of(self, name: str) -> torch.dtype | None:
         return self._mapped(name).dtype if self._key(name) in self._places else None
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self._mapped(name).shape)
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, part: Index = ()
@@ -162,6 +169,9 @@ class RandomTensors(Tensors):
 
     def dtype_of(self, name: str) -> torch.dtype | None:
         return None
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        raise CheckpointError(f"tensor {name} is missing")
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, part: Index = ()

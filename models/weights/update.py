@@ -14,7 +14,8 @@ from .destinations import Destinations, Entry
 from .tensors import FLOATS, Index, NamedTensors, Offer, Tensors, some_of, type_name
 
 Pairs = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
-Manifest = dict[str, torch.dtype]  # the entries that an update has, by the loader's names
+# The type and shape of each entry that an update has, by the loader's names.
+Manifest = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
 class GivenTensors(NamedTensors):
@@ -34,7 +35,10 @@ class BroadcastTensors(Tensors):
         self._manifest, self._source, self._ranks, self._device = manifest, source, ranks, device
 
     def dtype_of(self, name: str) -> torch.dtype | None:
-        return self._manifest.get(name)
+        return self._manifest[name][0] if name in self._manifest else None
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._manifest[name][1]
 
     def read(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, part: Index = ()
@@ -57,7 +61,7 @@ def checked_manifest(tensors: NamedTensors, destinations: Destinations, layers: 
         missing = [entry.name for entry in entries if entry.name not in found]
         if found and missing:
             raise CheckpointError(f"tensor {next(iter(found))} must come with {missing[0]}")
-        manifest |= found
+        manifest |= {name: (dtype, tensors.shape_of(name)) for name, dtype in found.items()}
         absent += missing
     if stack := tensors.stack_that_lacks(absent):
         raise CheckpointError(f"tensor {stack} holds fewer experts than the model has")

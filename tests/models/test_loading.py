@@ -54,7 +54,6 @@ def test_configs_saved_by_transformers_4(tiny, tmp_path, name):
         ({"rope_parameters": {"rope_type": "dynamic", "alpha": 1000.0}}, "RoPE option 'alpha'"),
         ({"hidden_act": "mish"}, "'mish'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config is for 'awq'"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "without a weight_block_size"),
         ({"remove": ["hidden_size"]}, "hidden_size"),
         ({"intermediate_size": 7}, r"gate_proj.weight has shape \[96, 64\]"),
     ],
