@@ -153,7 +153,10 @@ def test_an_update_takes_codes_with_scales_of_the_same_shape(tmp_path):
 def test_another_rank_reads_an_update_from_what_is_broadcast(tmp_path):
     class Wire(Ranks):
         def broadcast(self, values):
-            sent.append(values.clone()) if self.rank == 0 else values.copy_(sent.pop(0))
+            if self.rank == 0:
+                sent.append(values.clone())
+            else:
+                values.copy_(sent.pop(0))
 
     folder, sent = published("compressed-tensors", tmp_path), []
     outline = outline_of(folder)
