@@ -1,5 +1,6 @@
 """`gen compare`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +17,13 @@ def compare(
     source: Annotated[
         Path | None,
         Argument(metavar="[INPUT]", help="A JSONL file, or -.  [default: built-in long tasks]"),
+    ] = None,
+    other_model: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME[@REVISION]",
+            help="Another checkpoint, such as a quantised one, to set against -m; may be repeated.",
+        ),
     ] = None,
     score: Annotated[
         str | None,
@@ -39,7 +47,10 @@ def compare(
     model: flags.Model = flags.DEFAULT_MODEL,
     **shared: Any,
 ) -> None:
-    """Set modes against dense decoding, in speed and quality. The default is sparse and auto."""
+    """Set modes or checkpoints against dense decoding, in speed and quality.
+
+    The default is sparse and auto.
+    """
     from ..runtime.compare.arms import build_arms
     from ..runtime.compare.session import Session
     from ..runtime.config.settings import fp8_flags
@@ -49,9 +60,11 @@ def compare(
     with reported_failures():
         preset_file = _preset_file(max_kl, save_preset, overwrite)
         settings = flags.engine_settings(shared)
+        others = list(dict.fromkeys(other_model or []))
         session = Session(
             model=model,
-            arms=build_arms(flags.chosen_presets(shared), settings, sweep or []),
+            other_models=others,
+            arms=build_arms(flags.chosen_presets(shared), settings, sweep or [], 1 + len(others)),
             source=source,
             reading=flags.reading(shared),
             limit=shared["limit"],
@@ -63,8 +76,11 @@ def compare(
         )
         report, chosen = session.run(on_stage=say, on_report=show)
         if chosen:
-            use = " ".join([f"--preset {preset_file}", *fp8_flags(chosen.placement.precision)])
-            say(f"The fastest within KL {max_kl:g} is {chosen.name}: use {use}")
+            arm = report.modes[chosen.name]
+            use = [f"--preset {preset_file}", *fp8_flags(chosen.placement.precision)]
+            use += [f"-m {shlex.quote(arm.model)}"] if arm.model else []
+            use += [f"--revision {shlex.quote(arm.revision)}"] if arm.revision else []
+            say(f"The fastest within KL {max_kl:g} is {chosen.name}: use {' '.join(use)}")
     raise typer.Exit(1 if report.left_out else 0)
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from rich.table import Table
+
 from ..runtime.compare.report import Interval, Outcome, Report
 from ..runtime.config.settings import fp8_flags
 from .console import printable, say
@@ -26,9 +28,8 @@ def show(report: Report) -> None:
         f"average, at temperature {dense.settings['temperature']:g}. Intervals are 95%. "
         "Peak cache is of one row, in tokens."
     )
-    stored, last = (fp8_flags(arm.settings) for arm in (dense, [*report.modes.values()][-1]))
-    if added := [flag for flag in last if flag not in stored]:
-        out.print(f"Every arm but dense has {' and '.join(added)}.")
+    for part in _what_was_run(report):
+        out.print(part)
     out.print()
 
     headings = ["decode\nspeed", "job\nspeed", "cache\nread", "peak\ncache", "output\ntokens"]
@@ -52,8 +53,33 @@ def show(report: Report) -> None:
         out.print(printable(f"{heading} tokens: ...{row.before}"))
         out.print(table(["dense", name], [], [[row.dense, row.other]]))
     for name, arm in report.modes.items():
-        for remark in _remarks(arm, dense) if arm.mode != "dense" else ():
+        for remark in _remarks(arm, dense) if arm is not dense else ():
             out.print(printable(f"{name}: {remark}"), soft_wrap=True)
+
+
+def _what_was_run(report: Report) -> Iterator[str | Table]:
+    """How the arms differ from dense, other than in their modes."""
+    dense, *others = report.modes.values()
+    if any(arm.model for arm in others) or len({_precision(arm) for arm in others}) > 1:
+        rows = (
+            [
+                name,
+                "@".join(filter(None, [arm.model or report.model, arm.revision])),
+                *_precision(arm),
+            ]
+            for name, arm in report.modes.items()
+        )
+        yield table(["mode", "checkpoint", "weights", "cache"], [], rows)
+    elif others:
+        stored = fp8_flags(dense.settings)
+        if added := [flag for flag in fp8_flags(others[0].settings) if flag not in stored]:
+            yield f"Every arm but dense has {' and '.join(added)}."
+
+
+def _precision(arm: Outcome) -> tuple[str, str]:
+    """Of the weights, and of the cache."""
+    dtype, cache = arm.settings["dtype"], arm.settings["kv_cache_dtype"]
+    return arm.settings["quantization"] or dtype, dtype if cache == "auto" else cache
 
 
 def _kl(value: float) -> str:
@@ -104,12 +130,13 @@ def _remarks(arm: Outcome, dense: Outcome) -> Iterator[str]:
     elif arm.mode == "auto" and not arm.sparse_tokens:
         yield "it read every row exactly, since sparse reading would not have paid on this device."
         return
-    elif not arm.sparse_tokens:
+    elif arm.mode != "dense" and not arm.sparse_tokens:
         causes = "the rows are too short for --sparse-from and --min-blocks"
         if arm.mode == "lossless" and not arm.settings["draft_tokens"]:
             causes += ", or drafting would not have paid (--draft-tokens forces it)"
         when = " while generating" if arm.fed_sparse_tokens else ""
-        source = "noise" if fp8_flags(arm.settings) == fp8_flags(dense.settings) else "FP8's"
+        source = "noise" if _precision(arm) == _precision(dense) else "FP8's"
+        source = "the checkpoint's" if arm.model else source
         yield f"sparsity never engaged{when}, so any change in speed is {source}; {causes}."
         return
     if arm.speedup and arm.speedup < 1:
@@ -122,5 +149,5 @@ def _remarks(arm: Outcome, dense: Outcome) -> Iterator[str]:
         yield f"{arm.acceptance:.1%} of drafts accepted, {arm.tokens_per_round:.1f} tokens a round."
         if arm.settings["temperature"]:
             yield "sampled rows have the dense distribution, but not the same draws."
-    elif (share := arm.fed_sparse_tokens / arm.fed_tokens) < 0.5:
+    elif arm.mode != "dense" and (share := arm.fed_sparse_tokens / arm.fed_tokens) < 0.5:
         yield f"only {share:.0%} of the fed tokens were read sparsely, which dilutes the KL."

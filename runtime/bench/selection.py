@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...models.model import Outline
-from ..config.options import Options, check_eviction_flags
+from ..config.options import Options, check_eviction_flags, check_one_precision
 from ..errors import SetupError
 from ..io.reading import Reading
 from ..io.source import read_all
@@ -47,6 +47,7 @@ class Choice:
         settings = workload.sampling | {"kv_cache_tokens": workload.kv_cache_tokens} | self.settings
         modes = [Options.resolve(name, settings) for name in self.presets]
         check_eviction_flags(modes, settings)
+        check_one_precision(modes)
         return modes
 
     def flag(self, options: Options, outline: Outline) -> str:

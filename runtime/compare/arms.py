@@ -19,14 +19,18 @@ SWEPT = Sparsity.__struct_fields__ + Eviction.__struct_fields__
 QUANTIZED_DENSE = "dense-fp8"
 
 
-def build_arms(presets: list[str], settings: dict[str, Any], sweeps: list[str]) -> list[Options]:
+def build_arms(
+    presets: list[str], settings: dict[str, Any], sweeps: list[str], checkpoints: int = 1
+) -> list[Options]:
     """Dense first. Every other preset is an arm for each combination of its swept values.
 
-    The first is never quantised. If the others are, dense is one of them too.
+    The first is never quantised. If flags quantise the others, dense is one of them too.
+    With several checkpoints, each will run all of these arms, and the defaults are left out.
     """
     swept = _parse_sweeps(sweeps, settings)
     if not presets and not swept:
-        presets = list(DEFAULT_ARMS)
+        is_tuned = not settings.keys().isdisjoint(Sparsity.__struct_fields__)
+        presets = list(DEFAULT_ARMS) if checkpoints == 1 else ["sparse"] * is_tuned
     elif not presets or (swept and presets == ["dense"]):
         presets = ["evict" if swept.keys() & Eviction.__struct_fields__ else "sparse"]
     presets = [preset for preset in presets if preset != "dense"]
@@ -38,7 +42,7 @@ def build_arms(presets: list[str], settings: dict[str, Any], sweeps: list[str]) 
     }
     if idle := swept.keys() - {name for names in own.values() for name in names}:
         raise SetupError(f"none of these modes has a use for {idle.pop().replace('_', '-')}")
-    if sum(prod(map(len, lists.values())) for lists in own.values()) > MOST_ARMS:
+    if checkpoints * sum(prod(map(len, lists.values())) for lists in own.values()) > MOST_ARMS:
         raise SetupError(f"that makes more than {MOST_ARMS} arms; sweep fewer values")
 
     dense = Options.resolve("dense", settings)
@@ -89,7 +93,7 @@ def fastest_within(report: Report, max_kl: float) -> str:
 
 def save_preset(path: Path, options: Options, report: Report) -> None:
     arm = report.modes[options.name]
-    subject = " ".join([report.model, *fp8_flags(options.placement.precision)])
+    subject = " ".join([arm.model or report.model, *fp8_flags(options.placement.precision)])
     preset = Preset(
         description=f"Chosen by gen compare for {subject} on {report.device}: "
         f"KL {arm.kl_mean:.2g}, decoding at {arm.speedup or 1:.2f}x the speed of dense.",

@@ -4,15 +4,16 @@ from typing import BinaryIO
 
 from msgspec.structs import replace
 
-from ...models.model import Model, Outline
+from ...models.model import Outline
 from ..config.options import Options
 from ..engine.core import Engine
 from ..engine.instruments import Instruments, Script
-from ..engine.loading import load_weights
 from ..errors import RowError, SetupError
 from ..requests.rows import Failure, Request, Result
 from .cases import Case, read_case
+from .checkpoints import Arm
 from .fidelity import DenseStates, Fidelity
+from .holding import HeldWeights
 from .outcome import FreeRun, judge
 from .report import LeftOut, Outcome, Report
 from .tasks import builtin_cases
@@ -32,13 +33,14 @@ class Comparison:
         *,
         rule: str | None = None,
         limit: int | None = None,
+        has_other_models: bool = False,
     ) -> None:
         """Runs the dense arm. Without `rows`, on at most `limit` built-in tasks."""
         assert outline.tokenizer, "a checkpoint comes with a tokenizer"
         self._outline, self._tokenizer, self._dense_options = outline, outline.tokenizer, dense
-        self._loaded: dict[str | None, Model] = {}  # by its quantisation
+        self._weights = HeldWeights()
         self._left_out: list[LeftOut] = []
-        engine = self._engine(dense)
+        engine = self._engine(Arm(outline, dense))
         if rows is None:
             self._cases = builtin_cases(engine, limit, dense.sampling.get("max_tokens"))
         else:
@@ -51,7 +53,7 @@ class Comparison:
         ]
         if not any(script.fed for script in scripts):
             raise SetupError("there are no tokens to compare; raise --max-tokens")
-        self._states = DenseStates(engine, scripts, spool)
+        self._states = DenseStates(engine, scripts, spool, as_logits=has_other_models)
         stats = self._dense.stats
         self.report = Report(
             model=stats.model,
@@ -64,8 +66,11 @@ class Comparison:
             modes={dense.name: self._judge(self._dense, self._states.against_itself(), 0)},
         )
 
-    def add_arm(self, options: Options) -> None:
-        self.report.modes[options.name] = self._measure(options, is_timed=True)
+    def add_arm(self, arm: Arm) -> None:
+        outcome = self._measure(arm, is_timed=True)
+        if arm.is_of_other_model:
+            outcome.model, outcome.revision = arm.outline.name, arm.options.placement.revision
+        self.report.modes[arm.options.name] = outcome
 
     def add_noise_floor(self) -> None:
         """Dense in other batches and chunks, which changes nothing but the rounding."""
@@ -75,15 +80,12 @@ class Comparison:
             max_num_seqs=-(-min(used["max_num_seqs"], len(self._cases)) * 2 // 3),
             max_num_batched_tokens=-(-used["max_num_batched_tokens"] * 3 // 4),
         )
-        outcome = self._measure(replace(options, capacity=capacity), is_timed=False)
+        arm = Arm(self._outline, replace(options, capacity=capacity))
+        outcome = self._measure(arm, is_timed=False)
         self.report.noise_floor = replace(outcome, speedup=None, job_speedup=None)
 
-    def _engine(self, options: Options) -> Engine:
-        placement = options.placement
-        if placement.quantization not in self._loaded:
-            self._loaded.clear()
-            self._loaded[placement.quantization] = load_weights(self._outline, placement)
-        return Engine(self._loaded[placement.quantization], options)
+    def _engine(self, arm: Arm) -> Engine:
+        return Engine(self._weights.of(arm.outline, arm.options.placement), arm.options)
 
     def _read(self, row: Request | Result, engine: Engine, rule: str | None) -> Case | None:
         if isinstance(row, Result):
@@ -110,12 +112,12 @@ class Comparison:
         causes = [f"; line {row.line}: {row.error.message}" for row in self._left_out[:1]]
         raise SetupError("".join(["there is no row to compare", *causes]))
 
-    def _measure(self, options: Options, is_timed: bool) -> Outcome:
-        engine = self._engine(options)
+    def _measure(self, arm: Arm, is_timed: bool) -> Outcome:
+        engine = self._engine(arm)
         run = self._run_timed(engine) if is_timed else self._run_cold(engine)
         for result in run.results:
             if result.error:
-                raise SetupError(f"{options.name}, line {result.line}: {result.error.message}")
+                raise SetupError(f"{arm.options.name}, line {result.line}: {result.error.message}")
         # The prompts are still in this arm's own prefix cache.
         fidelity = self._states.against(engine)
         return self._judge(run, fidelity, engine.stats.sparse_tokens)

@@ -1,7 +1,8 @@
 """How far an arm's predictions are from dense decoding's, when both are fed the same tokens.
 
 Dense decoding's final states wait on disk, and logits are made from states a few rows at a time.
-So memory holds a few numbers for each token, whatever the vocabulary.
+So memory holds a few numbers for each token, whatever the vocabulary. Another checkpoint has an
+output head of its own and is never loaded beside the reference, so for one the logits wait instead.
 """
 
 from collections.abc import Iterable, Iterator
@@ -44,13 +45,16 @@ def mean(values: NDArray[np.float32]) -> float:
 
 
 class DenseStates:
-    def __init__(self, dense: Engine, scripts: list[Script], spool: BinaryIO) -> None:
-        self._scripts, self._spool = scripts, spool
+    def __init__(
+        self, dense: Engine, scripts: list[Script], spool: BinaryIO, as_logits: bool = False
+    ) -> None:
+        """as_logits: needed if an arm will have another output head"""
+        self._scripts, self._spool, self._as_logits = scripts, spool, as_logits
         self._ends = np.cumsum([len(script.fed) for script in scripts])
         self._offsets = np.empty(self._ends[-1], np.int64)  # in the spool
-        for places, states in Instruments(dense).forced_states(scripts):
-            self._offsets[places] = spool.tell() + states[0].nbytes * np.arange(len(places))
-            spool.write(states.view(torch.uint8).numpy().data)
+        instruments = Instruments(dense)
+        for places, states in _chunks(instruments.forced_states(scripts)):
+            self._write(places, instruments.logits(states)[0] if as_logits else states)
 
     def against_itself(self) -> Fidelity:
         zeros = np.zeros(len(self._offsets), np.float32)
@@ -60,18 +64,37 @@ class DenseStates:
         kl, agrees = np.empty((2, len(self._offsets)), np.float32)
         instruments = Instruments(engine)
         for places, states in _chunks(instruments.forced_states(self._scripts)):
-            dense = self._read(places, like=states)
-            kl[places], agrees[places] = _divergence(*instruments.logits(dense, states))
+            dense = self._read(places)
+            if self._as_logits:
+                [logits] = instruments.logits(states)
+                dense = dense.to(logits.device)
+            else:
+                dense, logits = instruments.logits(dense, states)
+            kl[places], agrees[places] = _divergence(dense, logits)
         if not np.isfinite(kl).all():
             raise SetupError(non_finite_logits(engine.model.dtype))
         return self._by_row(kl, agrees)
 
-    def _read(self, places: list[int], like: Tensor) -> Tensor:
-        states = torch.empty_like(like)
-        for offset, row in zip(self._offsets[places], states.view(torch.uint8), strict=True):
+    def _write(self, places: list[int], rows: Tensor) -> None:
+        """rows: [n, hidden] or [n, V]"""
+        rows = rows.cpu().contiguous()
+        self._width, self._dtype = rows.shape[1], rows.dtype
+        self._offsets[places] = self._spool.tell() + rows[0].nbytes * np.arange(len(places))
+        try:
+            self._spool.write(rows.view(torch.uint8).numpy().data)
+            self._spool.flush()
+        except OSError as error:
+            raise SetupError(
+                f"dense decoding's predictions take {len(self._offsets) * rows[0].nbytes / 1e9:.2g}"
+                f" GB in a temporary file, which failed: {error}; set TMPDIR, or lower --limit"
+            ) from None
+
+    def _read(self, places: list[int]) -> Tensor:
+        rows = torch.empty(len(places), self._width, dtype=self._dtype)
+        for offset, row in zip(self._offsets[places], rows.view(torch.uint8), strict=True):
             self._spool.seek(offset)
             row.numpy()[:] = np.frombuffer(self._spool.read(len(row)), np.uint8)
-        return states
+        return rows
 
     def _by_row(self, kl: NDArray[np.float32], agrees: NDArray[np.float32]) -> Fidelity:
         return Fidelity(np.split(kl, self._ends[:-1]), np.split(agrees, self._ends[:-1]))

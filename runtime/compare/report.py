@@ -32,6 +32,8 @@ class Outcome(Struct, kw_only=True):
     """One arm against dense decoding."""
 
     mode: str
+    model: str | None = None  # a checkpoint other than the report's
+    revision: str | None = None  # of that one
     settings: dict[str, Any]
     # Speed, from a free run
     seconds: float

@@ -21,7 +21,8 @@ from .scoring import RULES
 @dataclass(frozen=True, kw_only=True)
 class Session:
     model: str
-    arms: list[Options]  # dense first
+    other_models: list[str]  # NAME or NAME@REVISION
+    arms: list[Options]  # dense first; every model runs them all
     source: Path | None  # "-" is standard input; None stands for the built-in tasks
     reading: Reading
     limit: int | None
@@ -38,22 +39,28 @@ class Session:
         check_destinations(self.source, self.plot_file, self.report_file, self.preset_file)
         rows = self._read_rows()
         # These bring in torch, which a mistake in the flags or the file need not wait for.
-        from ..engine.loading import read_outline
-        from ..modes.table import settle_modes
+        from .checkpoints import place_arms
         from .comparison import Comparison
 
-        outline = read_outline(self.model, self.arms[0].placement)
-        dense, *others = arms = settle_modes(self.arms, outline)
+        (outline, dense, _), *others = arms = place_arms(self.model, self.other_models, self.arms)
         if outline.config.top_tokens and not others:
             on_stage("This model's own indexer is its only mode; FP8 flags would add an arm.")
         with tempfile.TemporaryFile() as spool:
             on_stage("Running dense" + ("" if self.source else " on the built-in tasks"))
-            comparison = Comparison(outline, dense, rows, spool, rule=self.rule, limit=self.limit)
+            comparison = Comparison(
+                outline,
+                dense,
+                rows,
+                spool,
+                rule=self.rule,
+                limit=self.limit,
+                has_other_models=bool(self.other_models),
+            )
             report = comparison.report
             try:
-                for options in others:
-                    on_stage(f"Running {options.name}")
-                    comparison.add_arm(options)
+                for arm in others:
+                    on_stage(f"Running {arm.options.name}")
+                    comparison.add_arm(arm)
                 on_stage("Running dense again, for the noise floor")
                 comparison.add_noise_floor()
                 if self.max_kl is not None:
@@ -63,7 +70,7 @@ class Session:
                 on_report(report)
                 if self.report_file:
                     write_json(self.report_file, report)
-        chosen = next((arm for arm in arms if arm.name == report.chosen), None)
+        chosen = next((arm.options for arm in arms if arm.options.name == report.chosen), None)
         if chosen and self.preset_file:
             save_preset(self.preset_file, chosen, report)
         if self.plot_file:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from ...presets import shipped
 from ..errors import SetupError, log
@@ -37,9 +37,17 @@ class Preset(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     format: Literal[1] = 1
     description: str = ""
     mode: Mode
+    quantization: str | UnsetType | None = UNSET
+    kv_cache_dtype: str | UnsetType | None = UNSET
     sparsity: dict[str, Any] = {}
     eviction: dict[str, Any] = {}
     sampling: dict[str, Any] = {}
+
+    @property
+    def precision(self) -> dict[str, Any]:
+        """Those that it sets of the settings that quantise."""
+        own = {name: getattr(self, name) for name in Placement().precision}
+        return {name: value for name, value in own.items() if value not in (UNSET, None)}
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -79,9 +87,8 @@ class Options(Struct, frozen=True, kw_only=True):
             msgspec.convert(suggested, Sampling, strict=False)
         except msgspec.ValidationError as error:
             raise SetupError(f"preset {preset}: {explain(error)}") from None
-        for name, kind in (("quantization", "weights"), ("kv_cache_dtype", "cache")):
-            if flags.get(name, "fp8") not in ("fp8", getattr(Placement(), name)):
-                raise SetupError(f"{name} {flags[name]!r} is not supported; for the {kind}, fp8 is")
+        _check_precision(stored.precision, source=f"preset {preset}: ")
+        _check_precision(flags)
         try:
             Sampling().updated(flags)
             sampling = {name: flags[name] for name in Sampling.__struct_fields__ if name in flags}
@@ -94,7 +101,7 @@ class Options(Struct, frozen=True, kw_only=True):
                 eviction=eviction.updated(flags),
                 sampling=suggested | sampling,
                 capacity=Capacity().updated(flags),
-                placement=Placement().updated(flags),
+                placement=Placement().updated(stored.precision | flags),
                 is_default=isinstance(preset, Implied),
             )
         except msgspec.ValidationError as error:
@@ -123,11 +130,27 @@ class Options(Struct, frozen=True, kw_only=True):
             raise SetupError(f"generation_config.json: {explain(error)}") from None
 
 
+def _check_precision(settings: dict[str, Any], source: str = "") -> None:
+    for name, kind in (("quantization", "weights"), ("kv_cache_dtype", "cache")):
+        if (value := settings.get(name, "fp8")) not in ("fp8", getattr(Placement(), name)):
+            raise SetupError(f"{source}{name} {value!r} is not supported; for the {kind}, fp8 is")
+
+
 def check_eviction_flags(modes: list[Options], flags: dict[str, Any]) -> None:
     """A budget that nothing keeps would be found out only when memory ran short."""
     given = [name for name in Eviction.__struct_fields__ if flags.get(name) is not None]
     if given and all(options.mode != "evict" for options in modes):
         raise SetupError(f"--{given[0].replace('_', '-')} is a setting of eviction; add --evict")
+
+
+def check_one_precision(modes: list[Options]) -> None:
+    """For modes that will share one copy of the weights, and be reported as alike."""
+    for options in modes[1:]:
+        if options.placement.precision != modes[0].placement.precision:
+            raise SetupError(
+                f"{modes[0].name} and {options.name} differ in quantization or kv_cache_dtype; "
+                "run them one at a time, or side by side with gen compare"
+            )
 
 
 def read_preset(name: str | Path) -> Preset:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..config.options import Options, check_eviction_flags
+from ..config.options import Options, check_eviction_flags, check_one_precision
 from ..errors import SetupError
 from ..io.formats.tables import require
 from ..io.writing import check_writable
@@ -20,6 +20,7 @@ def resolve_modes(presets: list[str], settings: dict[str, Any]) -> list[Options]
         return [Options.for_job(presets[0] if presets else None, settings)]
     modes = [Options.resolve(preset, settings) for preset in presets]
     check_eviction_flags(modes, settings)
+    check_one_precision(modes)
     names = [options.name for options in modes]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise SetupError(f"two modes are named {repeated[0]}; rename one's file")
