@@ -6,6 +6,7 @@ output head of its own and is never loaded beside the reference, so for one the 
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -84,6 +85,8 @@ class DenseStates:
             self._spool.write(rows.view(torch.uint8).numpy().data)
             self._spool.flush()
         except OSError as error:
+            with suppress(OSError):
+                self._spool.close()  # or closing it later would fail again, and hide this
             raise SetupError(
                 f"dense decoding's predictions take {len(self._offsets) * rows[0].nbytes / 1e9:.2g}"
                 f" GB in a temporary file, which failed: {error}; set TMPDIR, or lower --limit"
