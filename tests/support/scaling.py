@@ -57,7 +57,8 @@ class Job:
     def started(self, *more, timeouts=watchdog.TIMEOUTS):
         """In a process of its own, which suspends itself at its third result, as by Ctrl-Z."""
         log = self.source.with_name("log")
-        child = CONTEXT.Process(target=_main, args=([*self.arguments, *more], log, timeouts))
+        arguments = [*self.arguments, *more], log, timeouts, dict(os.environ)
+        child = CONTEXT.Process(target=_main, args=arguments)
         child.start()
         try:
             yield Driver(child, log)
@@ -93,7 +94,8 @@ class Driver:
         return self._child.exitcode, said
 
 
-def _main(arguments, log, timeouts):
+def _main(arguments, log, timeouts, environment):
+    os.environ.update(environment)  # the fork server has that of the test that started it
     results, count_result = count(1), Stats.count
 
     def count_and_suspend(stats, result):
