@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from sparsegen.runtime.bench import suite
+from sparsegen.runtime.bench import measure, suite
 from sparsegen.runtime.bench.kernel_times import grouped
 from sparsegen.runtime.bench.report import Ceilings
 from support.checkpoints import GROUPED
@@ -29,7 +29,8 @@ def shape(tmp_path):
     return path
 
 
-def test_modes_side_by_side_with_a_profile_and_a_plot(bench, shape, tmp_path):
+def test_modes_side_by_side_with_a_profile_and_a_plot(bench, shape, tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "PROBE_STEPS", 32)
     sizes = ["--input-len", 900, "--output-len", 32, "--num-prompts", 2, "--repeats", 2]
     extras = ["--apart", "--profile", "--plot", tmp_path / "plot.png"]
     done, report = bench("--shape", shape, *sizes, *extras, "--dense", "--preset", "resa")
@@ -52,9 +53,8 @@ def test_modes_side_by_side_with_a_profile_and_a_plot(bench, shape, tmp_path):
 
 
 def test_a_random_cache_claims_no_prefill(bench, shape):
-    done, report = bench(
-        "--workload", "long-7b", "--shape", shape, "--input-len", 50, "--random-cache", "--dense"
-    )
+    sizes = ["--shape", shape, "--input-len", 50, "--output-len", 4]
+    done, report = bench("--workload", "long-7b", *sizes, "--random-cache", "--dense")
     [result] = report["results"]
     assert (result["workload"], result["random_cache"]) == ("long-7b*", True)
     assert result["prefill_tokens_per_s"] is result["output_tokens_per_s"] is None

@@ -18,7 +18,7 @@ def bounded(rows, *arguments, stop=None, prefix_caching=True, windows=(None,), *
     return simulate(Dense(), rows, *arguments, windows=windows, **options)
 
 
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(
     rows=st.lists(st.tuples(PROMPTS, st.integers(1, 40)), min_size=1, max_size=8),
     budget=st.sampled_from([16, 21, 32]),

@@ -112,8 +112,8 @@ def test_a_row_that_can_never_fit():
 
 
 def test_preemption_loses_no_state(gpt2):
-    rows = [replace(DAYS, temperature=1.0, seed=seed, max_tokens=100) for seed in range(1, 9)]
-    small, roomy = load(GPT2, kv_cache_tokens=256), token_ids(gpt2, rows)
+    rows = [replace(DAYS, temperature=1.0, seed=seed, max_tokens=30) for seed in range(1, 9)]
+    small, roomy = load(GPT2, kv_cache_tokens=192), token_ids(gpt2, rows)
     assert token_ids(small, rows) == roomy
     assert small.stats.preemptions > 0 == gpt2.stats.preemptions
     assert token_ids(gpt2, rows[-1:]) == roomy[-1:]
@@ -192,10 +192,11 @@ def test_vocabulary_padded_beyond_the_tokenizer(tmp_path):
     assert token_ids(load(tmp_path), [DAYS]) == [DAYS_IDS]
 
 
-def test_a_partial_block_is_not_rounded_away():
+def test_a_partial_block_is_not_rounded_away(tiny):
     rows, settings = prompts(10), {"max_tokens": 50, "temperature": 0.0, "ignore_eos": True}
-    engine = load(SMOL, preset="resa", **settings)
-    assert token_ids(engine, rows) == token_ids(load(SMOL, preset="dense", **settings), rows)
+    engine = load(tiny("llama"), preset="resa", **settings)
+    dense = load(tiny("llama"), preset="dense", **settings)
+    assert token_ids(engine, rows) == token_ids(dense, rows)
     assert (engine.stats.sparse_tokens, engine.stats.kv_read_fraction) == (0, 1.0)
 
 

@@ -1,11 +1,37 @@
-"""Triton's interpreter, without the two things that take most of its time and change no result."""
+"""Triton's interpreter, without the work that takes most of its time and changes no result."""
 
 from dataclasses import replace
 
+from triton.language import core
 from triton.runtime import interpreter
+
+TYPE_OF_TUPLE = core._type_for_tuple_values
+
+
+class LazyTupleType(core.tuple_type):
+    """Every operation makes tuples for its shapes, and hardly any asks for their types."""
+
+    def __init__(self, values, fields=None):
+        self._arguments = list(values), fields
+
+    def __getattr__(self, name):
+        self.__dict__ |= vars(TYPE_OF_TUPLE(*self._arguments))
+        return object.__getattribute__(self, name)
 
 
 def speed_up():
+    core._type_for_tuple_values = LazyTupleType
+
+    # It builds a table of all types at each call.
+    numpy_type, numpy_types = interpreter._get_np_dtype, {}
+
+    def cached_numpy_type(dtype):
+        if (name := dtype.scalar.name) not in numpy_types:
+            numpy_types[name] = numpy_type(dtype)
+        return numpy_types[name]
+
+    interpreter._get_np_dtype = cached_numpy_type
+
     # Overflow is worked out for every integer operation, for an assertion that is off.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
