@@ -93,7 +93,7 @@ def test_a_gpu_that_works_is_chosen(machine):
 def triton_on_a_gpu(monkeypatch, tmp_path):
     """Starts Triton's NVIDIA driver for real, with nothing cached and no compiler on the path."""
     nvidia = pytest.importorskip("triton.backends.nvidia.driver")
-    from triton.runtime import driver
+    from triton.runtime import build, driver
 
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.delenv("CC", raising=False)
@@ -104,6 +104,8 @@ def triton_on_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(nvidia, "library_dirs", list)
     for name in ("_active", "_default"):
         monkeypatch.setattr(driver, name, None)
+    if hasattr(build, "_find_compiler"):  # Triton 3.8 remembers its first answer
+        monkeypatch.setattr(build, "_find_compiler", build._find_compiler.__wrapped__)
     return nvidia
 
 
@@ -119,6 +121,8 @@ def triton_on_a_gpu(monkeypatch, tmp_path):
 def test_what_triton_cannot_build_with_is_named_with_the_fix(
     triton_on_a_gpu, monkeypatch, tmp_path, compiler, has_headers, fix
 ):
+    from triton.runtime.build import compile_module_from_src
+
     (tmp_path / "fails").write_text("#!/bin/sh\nexit 1\n")
     (tmp_path / "fails").chmod(0o755)
     if compiler:
@@ -131,7 +135,7 @@ def test_what_triton_cannot_build_with_is_named_with_the_fix(
     with pytest.raises(SetupError, match=f"{fix}.*or pass --backend torch"):
         choose_kernels("auto", gpu)
     with pytest.raises(SetupError, match=fix), device_failures():  # a kernel met later in the job
-        triton_on_a_gpu.compile_module_from_src("", "__triton_launcher")
+        compile_module_from_src("", "__triton_launcher")
     assert choose_kernels("torch", gpu).backend == "torch"
 
 
