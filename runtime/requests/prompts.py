@@ -30,6 +30,12 @@ class Text(NamedTuple):
     adds_special: bool  # a chat template writes any start token itself
 
 
+def truncated(tokens: list[int], sampling: Sampling, room: int) -> list[int]:
+    """For a row that sets `truncate_prompt_tokens`. room: the tokens that -1 keeps"""
+    kept = sampling.truncate_prompt_tokens if sampling.truncate_prompt_tokens > 0 else room
+    return tokens[-kept:] if sampling.truncation_side == "left" else tokens[:kept]
+
+
 class Prompts:
     """Rows are tokenised many at a time, so the way has three stages."""
 
@@ -122,8 +128,7 @@ class Prompts:
             room = self._max_len - max(sampling.max_tokens, 1)
             if kept < 0 and room < 1:
                 raise RowError("invalid_request", "max_tokens leaves no room for any prompt")
-            kept = kept if kept > 0 else room
-            tokens = tokens[-kept:] if sampling.truncation_side == "left" else tokens[:kept]
+            tokens = truncated(tokens, sampling, room)
         if len(tokens) >= self._max_len:
             raise self._too_long(f"{len(tokens):,}")
         return tokens

@@ -5,7 +5,7 @@ from ...models.tokenizer import Tokenizer
 from ..config.settings import CONSTRAINT_FIELDS, Sampling
 from ..errors import RowError
 from ..scheduler.cache_manager import RowRoom
-from .prompts import Prompts, Text, check_token_ids
+from .prompts import Prompts, Text, check_token_ids, truncated
 from .rows import Request
 from .scoring import Scoring
 
@@ -96,9 +96,8 @@ class ScoredTexts:
 
     def _fitted(self, prompt: list[int], longest: int, sampling: Sampling) -> list[int]:
         room = self._max_len + 1 - longest  # a continuation's last token is not fed
-        if room > 0 and (kept := sampling.truncate_prompt_tokens):
-            kept = kept if kept > 0 else room
-            prompt = prompt[-kept:] if sampling.truncation_side == "left" else prompt[:kept]
+        if room > 0 and sampling.truncate_prompt_tokens:
+            prompt = truncated(prompt, sampling, room)
         if len(prompt) > room:
             raise RowError(
                 "prompt_too_long",

@@ -1,4 +1,4 @@
-"""Continuous batching: shares request_slots, pages and a step's tokens among the sequences."""
+"""Continuous batching: shares request slots, pages and a step's tokens among the sequences."""
 
 import heapq
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ class Scheduler:
         self.cache = cache
         self._limits = limits
         self._waiting: list[tuple[tuple[int, ...], Sequence]] = []  # a heap
-        self._running: dict[Sequence, int] = {}  # to request_slots, oldest first
+        self._running: dict[Sequence, int] = {}  # to request slots, oldest first
         self._free_slots = list(range(limits.max_seqs, SCRATCH_SLOT, -1))
         self._arrivals = 0
         self._group, self._group_rank = None, (0, 0, 0)  # of the latest arrivals
@@ -58,10 +58,6 @@ class Scheduler:
     @property
     def running(self) -> int:
         return len(self._running)
-
-    def first_chunk(self, prompt: int) -> int:
-        """The tokens that a sequence may take in before any leave its pages."""
-        return self.cache.longest_row()
 
     def add(self, sequence: Sequence) -> None:
         """The cache must be able to hold it alone."""

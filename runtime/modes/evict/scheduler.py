@@ -49,6 +49,7 @@ class BudgetScheduler(Scheduler):
         self._offloaded_chunk = cache.pages_for(chunk) * cache.page_size
 
     def first_chunk(self, prompt: int) -> int:
+        """The tokens that a sequence may take in before any leave its pages."""
         budget = self._eviction.kv_budget
         if self._eviction.compress_prompts:
             return budget
