@@ -12,11 +12,11 @@ from sparsegen.kernels import triton_ops
 
 def compiled_to_fit(capability):
     """The kernels' names. None takes more shared memory than the card has."""
-    script = Path(support.__file__).with_name("compile_for.py")
     quick = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     environment = {**os.environ, **quick, "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-P", script, str(capability)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "support.compile_for", str(capability)]
+    tests = Path(support.__file__).parents[1]
+    done = subprocess.run(command, cwd=tests, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     binaries = [line.split() for line in done.stdout.splitlines()]
     assert [line for line in binaries if int(line[1]) > int(line[2])] == []

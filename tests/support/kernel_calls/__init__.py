@@ -1,0 +1,1 @@
+"""Each module's `call_*` functions launch some kernels once in every form that is compiled."""

@@ -1,0 +1,43 @@
+import torch
+
+from sparsegen.kernels import triton_ops as ops
+from sparsegen.kernels.layout import Linear, Norm, Routing
+
+from .arguments import ints
+
+
+def call_plain_products():
+    half = torch.bfloat16
+    layer = Linear(torch.zeros(4608, 1024, dtype=half))
+    for tokens in (1, 4096, 64):
+        x = torch.zeros(tokens, 1024, dtype=half)
+        ops.linear(x, layer)
+        ops.activated_linear(x, layer, "silu", gated=True)
+    ops.activate(x, "gelu", gated=False)
+    ops.add_norm(x[:1], x[None, :1], *[Norm(x[0].float(), None, 1e-6)] * 2)
+    ops.add_norm(x[:1], ops.linear_in_parts(x[:1], layer), Norm(x[0], x[0], 1e-6))
+
+
+def fp8_layer(*shape):
+    scales = torch.zeros(*shape[:-1], -(-shape[-1] // 128))
+    return ops.prepare_linear(Linear(ints(*shape).byte(), None, scales, 128))
+
+
+def call_fp8_products():
+    layer = fp8_layer(512, 1088)
+    ops.linear_in_parts(torch.zeros(14, 1024).bfloat16(), fp8_layer(512, 1024))
+    for tokens in (14, 448, 4096):
+        ops.activated_linear(torch.zeros(tokens, 1088).bfloat16(), layer, "silu", gated=True)
+
+
+def call_experts():
+    half = torch.bfloat16
+    stacks = (
+        Linear(torch.zeros(8, 256, 256, dtype=half)),
+        Linear(torch.zeros(8, 256, 128, dtype=half)),
+    )
+    for tokens in (4, 1024):
+        routes = ops.route(torch.zeros(tokens, 8), Routing(2, True, 2, 1), torch.zeros(8))
+        ops.mix_experts(torch.zeros(tokens, 256, dtype=half), *stacks, routes, "silu")
+    stacks = fp8_layer(8, 256, 256), fp8_layer(8, 256, 128)
+    ops.mix_experts(torch.zeros(tokens, 256, dtype=half), *stacks, routes, "silu")

@@ -1,0 +1,31 @@
+import torch
+
+from sparsegen.kernels import triton_ops as ops
+from sparsegen.kernels.layout import KeyCodes
+
+from .arguments import attention_arguments, ints
+
+
+def call_blocks():
+    half = torch.bfloat16
+    q, kv, queries, *_ = arguments = attention_arguments(28, 4, 128, 128, half)
+    bounds = torch.zeros(4, 4, 4, 256, dtype=half)
+    ops.summarize_blocks(kv.k[None], bounds[None], kv.table, ints(4), ints(4))
+    scores = ops.score_blocks(q, kv, bounds, queries)
+    ops.sparse_decode(*arguments, ops.top_blocks(scores, kv, queries, ints(4), 16, 1, 1))
+    for bits, stretch, shape in [
+        (2, 64, (28, 4, 128, 128, half)),
+        (4, 16, (4, 4, 13, 13, torch.float32)),
+    ]:
+        own_q, own_kv, *_ = attention_arguments(*shape)
+        copy = KeyCodes(own_kv.k.short(), own_kv.k.half(), bits, stretch)
+        ops.encode_keys(own_kv.k[None], copy, kv.table, ints(4), ints(4), ints(4))
+        ops.score_codes(own_q, own_kv, copy, queries, 1.0, 16, 1, 2)
+
+
+def call_latent_selection():
+    half = torch.bfloat16
+    q, kv, queries, *_ = attention_arguments(16, 1, 576, 512, half)
+    ops.score_codes(q, kv, KeyCodes(kv.k.short(), kv.k.half(), 2, 64), queries, 1.0, 16, 1, 2)
+    q, kv, *_ = attention_arguments(64, 1, 128, 128, half)
+    ops.top_tokens(ops.score_tokens(q, q[..., 0], kv, queries, 8), kv, queries, ints(4), 8)
