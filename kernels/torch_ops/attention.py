@@ -24,9 +24,11 @@ def prefill(
     out: Tensor,
     scale: float,
     causal: bool = True,
+    sinks: Tensor | None = None,
 ) -> None:
     kv = PagedKV.from_packed(k, v, starts, longest)
-    extend(q, kv, Queries.without_prefix(starts, lengths, longest), out, scale, causal=causal)
+    queries = Queries.without_prefix(starts, lengths, longest)
+    extend(q, kv, queries, out, scale, causal=causal, sinks=sinks)
 
 
 def extend(
@@ -39,8 +41,10 @@ def extend(
     cap: float | None = None,
     causal: bool = True,
     mask: Mask | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     columns = (queries.first_rows, queries.counts, queries.request_slots, queries.kv_lens)
+    is_fused = not cap and sinks is None
     for index, (row, count, request_slot, kv_len) in enumerate(torch.stack(columns, 1).tolist()):
         if count == 0:
             continue
@@ -49,7 +53,7 @@ def extend(
         tokens = torch.arange(begin, kv_len, device=q.device)
         rows = _cache_rows(kv, kv.table[request_slot][None, None], kv.page_size, tokens[None, None])
         k, v = _gather(kv, rows, q.dtype)
-        is_triangle = causal and prefix == 0 and not (window or cap or mask)
+        is_triangle = is_fused and causal and prefix == 0 and not (window or mask)
         visible = None
         if not is_triangle:
             visible = torch.ones(count, kv_len - begin, dtype=torch.bool, device=q.device)
@@ -61,8 +65,8 @@ def extend(
                 lines = mask.visible[int(mask.starts[index]) :][: count * kv_len]
                 visible &= lines.view(count, kv_len)[:, begin:]
         heads_first = q[None, row : row + count].transpose(1, 2)
-        if cap and visible is not None:
-            attended = _capped_attention(heads_first, k, v, visible, scale, cap)
+        if not is_fused and visible is not None:
+            attended = _unfused_attention(heads_first, k, v, visible, scale, cap, sinks)
         else:
             attended = F.scaled_dot_product_attention(
                 heads_first, k, v, visible, is_causal=is_triangle, scale=scale, enable_gqa=True
@@ -71,7 +75,13 @@ def extend(
 
 
 def attend_in_part(
-    q: Tensor, kv: PagedKV, queries: Queries, scale: float, causal: bool, cap: float | None = None
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    scale: float,
+    causal: bool,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     columns = (queries.first_rows, queries.counts, queries.request_slots, queries.kv_lens)
     row, count, request_slot, kv_len = map(int, columns)
@@ -86,8 +96,9 @@ def attend_in_part(
         if causal:
             own = tokens[kv_len - count + first :][: len(logits), None, None, None]
             logits.masked_fill_(tokens > own, -torch.inf)
+        logits = with_sinks(logits, sinks, len(k), -1, 1)
         log_sums.append(logits.logsumexp(-1) * math.log2(math.e))
-        outputs.append(torch.einsum("thgl,hld->thgd", logits.softmax(-1), v))
+        outputs.append(torch.einsum("thgl,hld->thgd", logits.softmax(-1)[..., :kv_len], v))
     return torch.cat(outputs).flatten(1, 2), torch.cat(log_sums).flatten(1, 2)
 
 
@@ -100,9 +111,10 @@ def short_pass(
     window: int | None = None,
     cap: float | None = None,
     out_log_sums: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     if out_log_sums is None:
-        extend(q, kv, queries, out, scale, window, cap)
+        extend(q, kv, queries, out, scale, window, cap, sinks=sinks)
         return
     # PyTorch's fused attention keeps its log-sum-exps to itself, so each token is decoded.
     owners = torch.repeat_interleave(queries.counts)
@@ -110,7 +122,7 @@ def short_pass(
     rows = (queries.first_rows + queries.counts - 1)[owners] - behind
     slots, lengths = queries.request_slots[owners], queries.kv_lens[owners] - behind
     tokens = Queries(rows, torch.ones_like(rows), slots, lengths, longest=1)
-    decode(q, kv, tokens, out, scale, window, cap, out_log_sums)
+    decode(q, kv, tokens, out, scale, window, cap, out_log_sums, sinks)
 
 
 def decode(
@@ -122,11 +134,12 @@ def decode(
     window: int | None = None,
     cap: float | None = None,
     out_log_sums: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     ends = queries.kv_lens
     lengths = ends.clamp(max=window) if window else ends
-    pages = kv.table[queries.request_slots, None]
-    _decode(q, kv, queries, out, scale, cap, pages, kv.page_size, ends, lengths, out_log_sums)
+    pages, size = kv.table[queries.request_slots, None], kv.page_size
+    _decode(q, kv, queries, out, scale, cap, sinks, pages, size, ends, lengths, out_log_sums)
 
 
 def sparse_decode(
@@ -137,10 +150,11 @@ def sparse_decode(
     scale: float,
     selection: Selection,
     cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     size = selection.block_size
     lengths = selection.kept * size - (-queries.kv_lens) % size
-    _decode(q, kv, queries, out, scale, cap, selection.blocks, size, lengths, lengths)
+    _decode(q, kv, queries, out, scale, cap, sinks, selection.blocks, size, lengths, lengths)
 
 
 def _decode(
@@ -150,6 +164,7 @@ def _decode(
     out: Tensor,
     scale: float,
     cap: float | None,
+    sinks: Tensor | None,
     units: Tensor,
     unit_size: int,
     ends: Tensor,
@@ -171,7 +186,8 @@ def _decode(
         own = queries.first_rows[members]
         logits = _row_products((q[own] * scale).flatten(0, 1), keys, rows.flatten(0, 1))
         logits = capped(logits.view_as(rows), cap)
-        weights = logits.masked_fill_(tokens >= end, -torch.inf).softmax(-1)
+        logits = with_sinks(logits.masked_fill_(tokens >= end, -torch.inf), sinks, -1, 1)
+        weights = logits.softmax(-1)[..., :longest].to(q.dtype)
         sums = F.embedding_bag(
             rows.flatten(0, 1), values, mode="sum", per_sample_weights=weights.flatten(0, 1)
         )
@@ -184,14 +200,28 @@ def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
-def _capped_attention(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, cap: float
+def with_sinks(logits: Tensor, sinks: Tensor | None, *shape: int) -> Tensor:
+    """The logits, and any sinks as one more key's. In this shape, sinks line up with the heads."""
+    if sinks is None:
+        return logits
+    return torch.cat([logits, sinks.view(shape).expand(*logits.shape[:-1], 1)], -1)
+
+
+def _unfused_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """[1, Hq, T, Dv], from q [1, Hq, T, D], k and v [1, Hkv, L, D], and visible [T, L]."""
     grouped, parts = q.unflatten(1, (k.shape[1], -1)), []
     for some, seen in zip(grouped.split(PART_QUERIES, 3), visible.split(PART_QUERIES), strict=True):
         logits = capped((some @ k[:, :, None].mT).float().mul_(scale), cap)
-        weights = logits.masked_fill_(~seen, -torch.inf).softmax(-1).masked_fill_(~seen, 0)
+        logits = with_sinks(logits.masked_fill_(~seen, -torch.inf), sinks, k.shape[1], -1, 1, 1)
+        weights = logits.softmax(-1)[..., : k.shape[2]].masked_fill_(~seen, 0)
         parts.append(weights.to(v.dtype) @ v[:, :, None])
     return torch.cat(parts, 3).flatten(1, 2)
 

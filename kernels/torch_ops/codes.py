@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import fp8
 from ..layout import KeyCodes, PagedKV, Queries
+from .attention import with_sinks
 
 FLOAT16_MAX = torch.finfo(torch.float16).max
 
@@ -47,6 +48,7 @@ def score_codes(
     block_size: int,
     sink_blocks: int,
     local_blocks: int,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     kv_heads, page_size = kv.k.shape[1:3]
     width = -(-int(queries.kv_lens.max()) // block_size)
@@ -62,7 +64,8 @@ def score_codes(
         forced = torch.tensor([*range(begin), *range(end, kv_len)], device=q.device)
         slots = pages[forced // page_size], slice(None), forced % page_size
         keys = fp8.cached(kv.k, kv.k_scales, slots, torch.float32).float()  # [L, Hkv, D]
-        shares = torch.cat([estimated, group @ keys.permute(1, 2, 0)], 2).softmax(2).sum(1)
+        logits = torch.cat([estimated, group @ keys.permute(1, 2, 0)], 2)
+        shares = with_sinks(logits, sinks, kv_heads, -1, 1).softmax(2).sum(1)
         by_block = shares[:, : end - begin].unflatten(1, (-1, block_size))
         scores[index, :, sink_blocks:scored] = by_block.sum(2)
     return scores

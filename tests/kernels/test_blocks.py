@@ -36,13 +36,13 @@ def best_blocks(scores, count, kept, sink, local):
     return sorted([*forced, *others[: kept - len(forced)]])
 
 
-def check_sparse_step(target, case, block, kept):
+def check_sparse_step(target, case, block, kept, sinks=None):
     kernels, dtype = target.kernels, case.q.dtype
     scores = kernels.score_blocks(case.q, case.kv, summarized(target, case, block), case.queries)
     selection = kernels.top_blocks(
         scores, case.kv, case.queries, target.ints([*kept, 0]), block, 1, 2
     )
-    actual = case.run(kernels.sparse_decode, selection)
+    actual = case.run(kernels.sparse_decode, selection, sinks=sinks)
     for row, (keys, values) in enumerate(zip(case.keys, case.values, strict=True)):
         expected = published_scores(case.q[row], keys, block)
         count = expected.shape[1] + 1
@@ -51,7 +51,9 @@ def check_sparse_step(target, case, block, kept):
             chosen = best_blocks(scores[row, head].tolist(), count, kept[row], 1, 2)
             owners = torch.arange(len(keys), device=target.device) // block
             visible = torch.isin(owners, target.ints(chosen))[None]
-            read = attention(group[None], keys[:, [head]], values[:, [head]], visible, case.scale)
+            own = None if sinks is None else sinks.chunk(keys.shape[1])[head]
+            entries = keys[:, [head]], values[:, [head]]
+            read = attention(group[None], *entries, visible, case.scale, sinks=own)
             assert_close(actual[row].chunk(keys.shape[1])[head], read[0], dtype)
 
 
@@ -73,7 +75,7 @@ def test_a_sparse_step_reads_the_best_blocks(target, heads, kv_heads, dim, block
 @pytest.mark.parametrize("shape", [(14, 2, 128), (20, 1, 576, 512), (4, 1, 40, 32)])
 def test_a_sparse_step_over_fp8_and_latent_caches(target, shape):
     case = with_fp8_cache(make_case(target, [3, 200], [1, 1], *shape, page_size=64))
-    check_sparse_step(target, case, 16, kept=[1, 6])
+    check_sparse_step(target, case, 16, kept=[1, 6], sinks=case.sinks())
 
 
 @on_both_backends

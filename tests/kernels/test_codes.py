@@ -36,11 +36,11 @@ def copied_keys(case, copy, row, block):
     return decoded(words, bins, copy.bits)[:, : (len(case.keys[row]) - 1) // block * block]
 
 
-def check_scores(target, case, bits, stretch, block, sink=1, local=2, scale=None):
+def check_scores(target, case, bits, stretch, block, sink=1, local=2, scale=None, sinks=None):
     scale = scale or case.scale
     copy = encoded(target, case, bits, stretch, block)
     scores = target.kernels.score_codes(
-        case.q, case.kv, copy, case.queries, scale, block, sink, local
+        case.q, case.kv, copy, case.queries, scale, block, sink, local, sinks
     )
     for row, true_keys in enumerate(case.keys):
         keys, scored = (
@@ -52,7 +52,10 @@ def check_scores(target, case, bits, stretch, block, sink=1, local=2, scale=None
         middle = slice(sink * block, scored * block)
         keys[:, middle] = copied_keys(case, copy, row, block)[:, middle]
         group = case.q[row].float().unflatten(0, (len(keys), -1))
-        weights = (group @ keys.mT * scale).softmax(-1).sum(1)
+        logits = group @ keys.mT * scale
+        totals = logits.logsumexp(-1)
+        totals = totals if sinks is None else totals.logaddexp(sinks.view_as(totals))
+        weights = (logits - totals[..., None]).exp().sum(1)
         expected = weights[:, middle].unflatten(1, (-1, block)).sum(-1)
         torch.testing.assert_close(scores[row, :, sink:scored], expected, atol=1e-7, rtol=0.02)
 
@@ -116,7 +119,7 @@ def test_queries_and_keys_whose_products_overflow_float16(target):
 @pytest.mark.parametrize("shape", [(14, 2, 128), (16, 1, 576, 512)])
 def test_the_copy_of_an_fp8_cache(target, shape):
     case = with_fp8_cache(make_case(target, [200], [1], *shape, dtype=target.half, page_size=64))
-    check_scores(target, case, 2, 64, 16)
+    check_scores(target, case, 2, 64, 16, sinks=case.sinks())
     actual = copied_keys(case, encoded(target, case, 4, 64, 16), 0, 16)
     assert (actual - case.keys[0][:192].transpose(0, 1)).abs().max() < 0.3  # half a bin
 

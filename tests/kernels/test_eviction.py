@@ -1,6 +1,7 @@
 """Scores, survivors and their packing, against the definition."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -142,9 +143,11 @@ def test_parts_of_attention_merge_into_the_whole(target):
         own = [column[:1] for column in (case.queries.first_rows, case.queries.counts)]
         request_slot, outputs = case.queries.request_slots[:1], []
         later = replace(case.kv, table=case.kv.table[:, 64 // case.kv.page_size :].contiguous())
+        sinks = case.sinks() if dtype == torch.float32 else None
+        attend = partial(target.kernels.attend_in_part, case.q, scale=case.scale)
         for kv, length, causal in ((case.kv, 64, False), (later, 136, True)):
             queries = Queries(*own, request_slot, target.ints([length]), longest=70)
-            outputs.append(target.kernels.attend_in_part(case.q, kv, queries, case.scale, causal))
+            outputs.append(attend(kv, queries, causal=causal, sinks=sinks if causal else None))
         (before, before_sum), (after, after_sum) = outputs
         share = (before_sum - torch.logaddexp2(before_sum, after_sum)).exp2()
-        assert_close(after.lerp(before, share[..., None]), case.expected(), dtype)
+        assert_close(after.lerp(before, share[..., None]), case.expected(sinks=sinks), dtype)

@@ -49,10 +49,12 @@ def test_prefill_without_a_cache(target, dim, causal):
     q, k, v = target.randn(3, 20, 4, dim)
     out = torch.full_like(q, torch.nan)
     starts, lengths = target.ints([0, 8]), target.ints([8, 12])
-    target.kernels.prefill(q, k, v, starts, lengths, 12, out, dim**-0.5, causal)
+    sinks = target.randn(4) if dim == 80 else None
+    target.kernels.prefill(q, k, v, starts, lengths, 12, out, dim**-0.5, causal, sinks)
     for rows in (slice(0, 8), slice(8, 20)):
         visible = visibility(len(q[rows]), len(q[rows]), target.device, causal)
-        assert_close(out[rows], attention(q[rows], k[rows], v[rows], visible, dim**-0.5))
+        expected = attention(q[rows], k[rows], v[rows], visible, dim**-0.5, sinks=sinks)
+        assert_close(out[rows], expected)
 
 
 @pytest.mark.parametrize("op", ["extend", "short_pass"])
@@ -93,7 +95,8 @@ def test_a_far_key_that_towers_over_the_near_ones(target, dtype, lead):
 
     dtype = target.half if dtype == "half" else dtype
     case = make_case(target, [300], [108], 2, 1, 64, dtype=dtype, edit=plant)
-    assert_close(case.run(target.kernels.extend), case.expected(), dtype)
+    sinks = case.sinks() + 55 if (lead, dtype) == (60, torch.float32) else None  # rivals of it
+    assert_close(case.run(target.kernels.extend, sinks=sinks), case.expected(sinks=sinks), dtype)
 
 
 def test_non_causal(target):

@@ -63,6 +63,7 @@ def test_each_token_and_head_reads_each_covered_page_once(paths, counts, least, 
     [
         ((14, 2, 128), "decode", False, None),
         ((4, 2, 64), "short_pass", False, 3.0),
+        ((8, 1, 64), "decode", False, None),
         ((14, 2, 128), "decode", True, None),
         ((16, 1, 576, 512), "decode", False, None),
         ((16, 1, 576, 512), "decode", True, None),
@@ -100,11 +101,11 @@ def test_two_levels_equal_dense_attention(target, shape, op, is_fp8, cap, hopper
         case.blank_output(),
         torch.full(case.q.shape[:2], torch.nan, device=target.device),
     )
-    attend = getattr(target.kernels, op)
-    attend(case.q, replace(kv, table=own_table), own, out, case.scale, None, cap, log_sums)
+    attend, sinks = getattr(target.kernels, op), case.sinks() if shape[2] == 64 else None
+    attend(case.q, replace(kv, table=own_table), own, out, case.scale, None, cap, log_sums, sinks)
     work = PrefixWork(*map(target.ints, columns), parts=999)
     target.kernels.add_prefixes(case.q, kv, work, out, log_sums, case.scale, cap)
-    assert_close(out, case.expected(cap=cap), target.half)
+    assert_close(out, case.expected(cap=cap, sinks=sinks), target.half)
 
 
 @on_both_backends

@@ -1,4 +1,6 @@
-"""What every attention kernel must honour: a soft cap, and pages freed behind a window."""
+"""What every attention kernel must honour: a soft cap, sinks, and pages freed behind a window."""
+
+import math
 
 import pytest
 import torch
@@ -22,6 +24,34 @@ def test_a_soft_cap(target, op, is_fp8, hopper_tiles):
             case.run(getattr(target.kernels, op), scale=0.3, cap=2.0), expected, target.half
         )
         assert (expected - case.expected(scale=0.3)).abs().max() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("window", "cap", "is_fp8"), [(None, None, False), (128, None, False), (None, 2.0, True)]
+)
+@pytest.mark.parametrize("op", COUNTS)
+def test_a_sink_counts_once_in_a_split_row_and_a_whole_one(
+    target, op, window, cap, is_fp8, hopper_tiles
+):
+    shape = (64, 8, 64) if target == GPU else (4, 2, 32)
+    case = make_case(
+        target, [300, 9], COUNTS[op], *shape, dtype=target.half, page_size=64, mean=0.5
+    )
+    case = with_fp8_cache(case) if is_fp8 else case
+    options, sinks = {"window": window, "cap": cap}, case.sinks()
+    expected = case.expected(sinks=sinks, **options)
+    assert_close(
+        case.run(getattr(target.kernels, op), sinks=sinks, **options), expected, target.half
+    )
+    twice = case.expected(sinks=sinks + math.log(2), **options)
+    assert (expected - twice)[0].abs().max() > 0.06
+
+
+@pytest.mark.parametrize("op", COUNTS)
+def test_sinks_far_from_every_logit(target, op):
+    case = make_case(target, [150, 9], COUNTS[op], 4, 1, 32)
+    sinks = torch.tensor([-torch.inf, -300, 0, 300], device=target.device)
+    assert_close(case.run(getattr(target.kernels, op), sinks=sinks), case.expected(sinks=sinks))
 
 
 @pytest.mark.parametrize("op", COUNTS)

@@ -8,7 +8,7 @@ import torch
 from sparsegen.kernels.layout import PagedKV, Queries
 
 
-def attention(q, k, v, visible, scale, cap=None):
+def attention(q, k, v, visible, scale, cap=None, sinks=None):
     """q [E, Hq, D] over k [L, Hkv, D] and v [L, Hkv, Dv], where visible [E, L] allows."""
     group = q.shape[1] // k.shape[1]
     k, v = (x.float().repeat_interleave(group, 1) for x in (k, v))
@@ -16,7 +16,10 @@ def attention(q, k, v, visible, scale, cap=None):
     for rows, allowed in zip(q.float().split(128), visible.split(128), strict=True):
         logits = torch.einsum("ehd,lhd->hel", rows, k) * scale
         logits = cap * (logits / cap).tanh() if cap else logits
-        weights = logits.masked_fill(~allowed, -torch.inf).softmax(-1).nan_to_num(0)
+        logits = logits.masked_fill(~allowed, -torch.inf)
+        weights = logits.softmax(-1).nan_to_num(0)
+        if sinks is not None:  # the keys keep sum / (sum + exp(sink)) of the attention
+            weights *= (logits.logsumexp(-1) - sinks[:, None]).sigmoid()[..., None]
         chunks.append(torch.einsum("hel,lhd->ehd", weights, v))
     return torch.cat(chunks)
 
@@ -43,6 +46,10 @@ class Case:
     def scale(self):
         return self.q.shape[2] ** -0.5
 
+    def sinks(self):
+        """From negligible to dominant. Most weigh about as much as a row's keys together."""
+        return torch.linspace(2, 8, self.q.shape[1], device=self.q.device)
+
     def blank_output(self):
         return self.q.new_full((*self.q.shape[:2], self.kv.v.shape[3]), torch.nan)
 
@@ -51,14 +58,14 @@ class Case:
         op(self.q, self.kv, self.queries, out, scale or self.scale, *args, **options)
         return out.float()
 
-    def expected(self, masks=None, scale=None, cap=None, **options):
+    def expected(self, masks=None, scale=None, cap=None, sinks=None, **options):
         outputs = []
         for index, q in enumerate(self.q.split(self.counts)):
             k, v = self.keys[index], self.values[index]
             visible = visibility(len(q), len(k), q.device, **options)
             if masks:
                 visible = visible & masks[index]
-            outputs.append(attention(q, k, v, visible, scale or self.scale, cap))
+            outputs.append(attention(q, k, v, visible, scale or self.scale, cap, sinks))
         return torch.cat(outputs)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from ...layout import PagedKV, Queries, Selection
 from ..launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
 from .cache import Geometry, block_rows, find_owner, page_rows, scan_width, store_rows
-from .softmax import empty_softmax, finish, load_operands, merge_runs, take_in
+from .softmax import add_sinks, empty_softmax, finish, load_operands, merge_runs, take_in
 from .tiles import decode_tiles
 
 
@@ -30,15 +30,17 @@ def decode(
     window: int | None = None,
     cap: float | None = None,
     out_log_sums: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """Attend from each sequence's last token to its cache, or to its last `window` tokens.
 
     q:   [T, Hq, D] contiguous; each sequence has one row
     out: [T, Hq, Dv] contiguous; only those rows are written
     cap: a scaled logit x becomes cap * tanh(x / cap)
-    out_log_sums: [T, Hq] float32, gets those rows' log-sum-exps in base 2
+    out_log_sums: [T, Hq] float32, gets those rows' log-sum-exps in base 2, sinks included
+    sinks: [Hq] contiguous, a logit that joins each head's softmax, neither scaled nor capped
     """
-    _decode(q, kv, queries, out, scale, window, cap, None, out_log_sums)
+    _decode(q, kv, queries, out, scale, window, cap, sinks, None, out_log_sums)
 
 
 def sparse_decode(
@@ -49,9 +51,10 @@ def sparse_decode(
     scale: float,
     selection: Selection,
     cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """As `decode`, but each KV head reads only its selected blocks."""
-    _decode(q, kv, queries, out, scale, None, cap, selection, None)
+    _decode(q, kv, queries, out, scale, None, cap, sinks, selection, None)
 
 
 def _decode(
@@ -62,6 +65,7 @@ def _decode(
     scale: float,
     window: int | None,
     cap: float | None,
+    sinks: Tensor | None,
     selection: Selection | None,
     out_log_sums: Tensor | None,
 ) -> None:
@@ -80,7 +84,7 @@ def _decode(
         _attend_runs, (slices, shares), card,
         q, kv.k, kv.k_scales, kv.v, kv.v_scales, out, out_log_sums, partials, log_sums, arrivals,
         queries.first_rows, queries.request_slots, queries.kv_lens, len(queries),
-        units, stride, selection.kept if selection else None, scale * LOG2_E.value,
+        units, stride, selection.kept if selection else None, scale * LOG2_E.value, sinks,
         UNIT=selection.block_size if selection else geo.page_size, WINDOW=window or 0,
         HEADS=power_of_two(heads), ROWS=tiles.rows, KEYS=tiles.keys,
         SCAN=scan_width(queries), geo=replace(geo, paired=tiles.paired),
@@ -132,6 +136,7 @@ def _attend_runs(
     units_stride: tl.tensor,
     kept: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
     UNIT: tl.constexpr,
     WINDOW: tl.constexpr,
     HEADS: tl.constexpr,
@@ -176,6 +181,9 @@ def _attend_runs(
                 rows = block_rows(listed, head, tokens, end, UNIT, geo)
             softmax = take_in(softmax, queries, tensors, rows, valid, valid[None, :], scale, geo)
         output, log_sum = finish(softmax, geo)
+        if sinks is not None:
+            counted = (lanes < heads) & (cursor == sequence_start)  # in a sequence's first run
+            output, log_sum = add_sinks(output, log_sum, sinks + first_head + lanes, counted)
 
         if run_stop - cursor == tiles:
             live = lanes < tl.where(tiles > 0, heads, 0)  # a padding entry has no tiles

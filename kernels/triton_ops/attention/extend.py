@@ -28,6 +28,7 @@ from .cache import (
 from .softmax import (
     MOST_WEIGHT,
     absorb_whole,
+    add_sinks,
     empty_softmax,
     finish,
     load_operands,
@@ -50,10 +51,12 @@ def prefill(
     out: Tensor,
     scale: float,
     causal: bool = True,
+    sinks: Tensor | None = None,
 ) -> None:
     """Attention with no cache, within sequences packed in q [T, Hq, D] and k, v [T, Hkv, D]."""
     kv = PagedKV.from_packed(k, v, starts, longest)
-    extend(q, kv, Queries.without_prefix(starts, lengths, longest), out, scale, causal=causal)
+    queries = Queries.without_prefix(starts, lengths, longest)
+    extend(q, kv, queries, out, scale, causal=causal, sinks=sinks)
 
 
 def extend(
@@ -66,6 +69,7 @@ def extend(
     cap: float | None = None,
     causal: bool = True,
     mask: Mask | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """Attend from each sequence's last `counts` tokens to its cache.
 
@@ -74,21 +78,29 @@ def extend(
     window: a query sees itself and the `window - 1` tokens before it; no earlier page is read
     cap:    a scaled logit x becomes cap * tanh(x / cap)
     mask:   hides more keys; a query that sees none gives 0
+    sinks:  [Hq] contiguous, a logit that joins each head's softmax, neither scaled nor capped
     """
     tiles = extend_tiles(Geometry.of(q, kv), q.element_size(), card_of(q.device), short=0)
-    _extend(q, kv, queries, tiles, out, None, scale, window, cap, causal, mask)
+    _extend(q, kv, queries, tiles, out, None, scale, window, cap, sinks, causal, mask)
 
 
 def attend_in_part(
-    q: Tensor, kv: PagedKV, queries: Queries, scale: float, causal: bool, cap: float | None = None
+    q: Tensor,
+    kv: PagedKV,
+    queries: Queries,
+    scale: float,
+    causal: bool,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`extend` of one sequence over a part of its keys, for merging with the other parts.
 
+    sinks:   for only one of the parts
     returns: outputs [count, Hq, Dv] and base-2 log-sum-exps [count, Hq], in float32
     """
     tiles = extend_tiles(Geometry.of(q, kv), q.element_size(), card_of(q.device), short=0)
     out, log_sums = _runs(q, kv, queries, splits=1)
-    _extend(q, kv, queries, tiles, out, log_sums, scale, None, cap, causal, None)
+    _extend(q, kv, queries, tiles, out, log_sums, scale, None, cap, sinks, causal, None)
     return out[0, :, :, 0], log_sums[0, :, :, 0]
 
 
@@ -101,6 +113,7 @@ def short_pass(
     window: int | None = None,
     cap: float | None = None,
     out_log_sums: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """Causal `extend` for few queries over a long cache, which is split to fill the card.
 
@@ -110,7 +123,7 @@ def short_pass(
     tiles = extend_tiles(geo, q.element_size(), card, short=queries.longest)
     splits = _split_count(_row_tiles(q, queries, geo, tiles) * geo.kv_heads, tiles, card)
     partials, log_sums = _runs(q, kv, queries, splits)
-    _extend(q, kv, queries, tiles, partials, log_sums, scale, window, cap, causal=True, mask=None)
+    _extend(q, kv, queries, tiles, partials, log_sums, scale, window, cap, sinks, True, None)
     launch(
         _merge_splits, (ceil_div(queries.longest * q.shape[1], MERGED_PAIRS), len(queries)), card,
         partials, log_sums, out, out_log_sums, queries.first_rows, queries.counts,
@@ -150,6 +163,7 @@ def _extend(
     scale: float,
     window: int | None,
     cap: float | None,
+    sinks: Tensor | None,
     causal: bool,
     mask: Mask | None,
 ) -> None:
@@ -164,7 +178,7 @@ def _extend(
         q, kv.k, kv.k_scales, kv.v, kv.v_scales, k_tiles, v_tiles, out, log_sums,
         queries.first_rows, queries.counts, queries.request_slots, queries.kv_lens, len(queries),
         queries.longest, kv.table, kv.table.stride(0),
-        mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E.value,
+        mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E.value, sinks,
         CAUSAL=causal or bool(window), WINDOW=window or 0,
         HOLD_PEAK=causal and is_whole and not (window or mask) and q.dtype != torch.float16,
         ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries),
@@ -195,6 +209,7 @@ def _attend_tile(
     mask: tl.tensor,
     mask_starts: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     HOLD_PEAK: tl.constexpr,
@@ -261,6 +276,8 @@ def _attend_tile(
         )
 
     output, log_sum = finish(softmax, geo)
+    if sinks is not None:
+        output, log_sum = add_sinks(output, log_sum, sinks + own_rows % HEADS, live & (split == 0))
     if log_sums is not None:
         q_rows = (sequence * longest * HEADS + own_rows).to(tl.int64) * splits + split
         tl.store(log_sums + q_rows, log_sum, live)

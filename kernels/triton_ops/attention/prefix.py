@@ -40,6 +40,8 @@ def add_prefixes(
     q:        [T, Hq, D] contiguous
     out:      [T, Hq, Dv] contiguous; the rows that share nothing are left alone
     log_sums: [T, Hq] float32, in base 2, of the attention that is in `out`
+
+    Sinks belong to that attention, which every row has, and reach the merge through `log_sums`.
     """
     geo, card = Geometry.of(q, kv, scale, cap), card_of(q.device)
     tiles = prefix_tiles(geo, q.element_size(), card)

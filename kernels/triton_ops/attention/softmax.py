@@ -2,12 +2,15 @@
 
 Online softmax follows FlashAttention (Dao et al., 2022), and the merge of split runs follows
 Flash-Decoding (Dao et al., 2023). Logits are kept in base 2.
+
+A sink is a query head's learnt logit, which takes its share of the softmax and adds no value. It is
+like one more key, so of the runs that are merged into a row, only one may count it.
 """
 
 import triton
 import triton.language as tl
 
-from ..launch import dot
+from ..launch import LOG2_E, dot
 from .cache import FLOOR, capped, load_cached, load_queries, page_row, page_rows
 from .paired import absorb_pairs, joined, split_queries
 
@@ -141,6 +144,21 @@ def finish(softmax: tl.tuple, geo: tl.constexpr) -> tl.tuple:
     acc = joined(softmax[2], softmax[3]) if geo.paired else softmax[2]
     total = tl.where(total == 0, 1.0, total)
     return acc * (1.0 / total)[:, None], peak + tl.log2(total)
+
+
+@triton.jit
+def add_sinks(
+    output: tl.tensor, log_sum: tl.tensor, sinks: tl.tensor, counted: tl.tensor
+) -> tl.tuple:
+    """What `finish` gave, with the logits at `sinks` [ROWS] in the softmax where `counted`.
+
+    They come last, because a held peak that began at a high sink would round every weight to 0.
+    """
+    sink = tl.load(sinks, counted, other=float("-inf")).to(tl.float32) * LOG2_E
+    peak = tl.maximum(log_sum, sink)
+    of_keys = tl.exp2(log_sum - peak)
+    total = of_keys + tl.exp2(sink - peak)
+    return output * (of_keys / total)[:, None], peak + tl.log2(total)
 
 
 @triton.jit

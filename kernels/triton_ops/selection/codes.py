@@ -66,12 +66,14 @@ def score_codes(
     block_size: int,
     sink_blocks: int,
     local_blocks: int,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Each block's share of a query head's attention, summed over the heads of a KV head.
 
     The sink and local blocks enter the softmax with their true keys, the others with the copy's.
 
     q:       [T, Hq, D] contiguous
+    sinks:   [Hq], the logits that attention takes; a head that attends to its own votes less
     returns: [B, Hkv, W] float32; undefined for the sink and local blocks, and past them
     """
     geo, card = Geometry.of(q, kv), card_of(q.device)
@@ -97,7 +99,7 @@ def score_codes(
     splits = ceil_div(card.multiprocessors * 8, batch * geo.kv_heads)
     launch(
         _sum_shares, (min(splits, ceil_div(width, VOTE_BLOCKS)), geo.kv_heads, batch), card,
-        of_blocks, of_shares, scores, queries.kv_lens, width, shares, local_blocks,
+        of_blocks, of_shares, sinks, scores, queries.kv_lens, width, shares, local_blocks,
         BLOCK=block_size, GROUP=geo.group, HEADS=heads, SHARES=MOST_SHARES, BLOCKS=VOTE_BLOCKS,
         num_warps=max(4, min(16, heads // 4)),
     )  # fmt: skip
@@ -324,6 +326,7 @@ def _weigh_blocks(
 def _sum_shares(
     of_blocks: tl.tensor,
     of_shares: tl.tensor,
+    sinks: tl.tensor,
     scores: tl.tensor,
     kv_lens: tl.tensor,
     width: tl.tensor,
@@ -341,6 +344,10 @@ def _sum_shares(
     await_inputs()
     partial = tl.load(of_shares + (line * shares + parts) * HEADS + members, parts < shares, FLOOR)
     whole = _log_sum(partial, 0)[None, :]
+    if sinks is not None:
+        logits = tl.load(sinks + tl.program_id(1) * GROUP + members, members < GROUP, other=0.0)
+        peak, total = _accumulate((whole, 1.0), logits.to(tl.float32) * LOG2_E)
+        whole = peak + tl.log2(total)
     for start in range(tl.program_id(0) * BLOCKS, scored, tl.num_programs(0) * BLOCKS):
         blocks = start + tl.arange(0, BLOCKS)
         valid = blocks < scored
