@@ -79,6 +79,13 @@ def test_a_sparse_step_over_fp8_and_latent_caches(target, shape):
 
 
 @on_both_backends
+@pytest.mark.parametrize("shape", [(8, 1, 512), (16, 2, 64)])
+def test_a_sparse_step_with_sinks(target, shape):
+    case = make_case(target, [300], [1], *shape, dtype=target.half, page_size=64)
+    check_sparse_step(target, case, 16, kept=[18], sinks=case.sinks())
+
+
+@on_both_backends
 @pytest.mark.parametrize("levels", [1, 3, 2**20])
 def test_top_blocks_break_ties_by_position(target, levels):
     counts, kept = [1, 5, 512, 513, 3000, 20_000], [1, 3, 512, 52, 300, 2000]

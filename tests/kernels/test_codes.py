@@ -116,7 +116,7 @@ def test_queries_and_keys_whose_products_overflow_float16(target):
 
 
 @on_both_backends
-@pytest.mark.parametrize("shape", [(14, 2, 128), (16, 1, 576, 512)])
+@pytest.mark.parametrize("shape", [(14, 2, 128), (16, 1, 576, 512), (8, 1, 256)])
 def test_the_copy_of_an_fp8_cache(target, shape):
     case = with_fp8_cache(make_case(target, [200], [1], *shape, dtype=target.half, page_size=64))
     check_scores(target, case, 2, 64, 16, sinks=case.sinks())

@@ -107,6 +107,12 @@ def test_half_precision_keys_are_scored_in_float32(target):
 
 
 @on_both_backends
+def test_heads_of_512(target):
+    rows = Rows(target, eviction_of(evict_mix=0.5), 60, 8, 1, 512, count=1, dtype=target.half)
+    assert_scores(rows.scores(), rows.expected(), 1e-3)
+
+
+@on_both_backends
 def test_an_fp8_cache_is_scored_by_the_values_of_its_codes(target):
     rows = Rows(target, eviction_of(evict_mix=0.5), 100, 4, 2, 32, dtype=target.half)
     codes, scales, _ = quantized_rows(rows.kv.k)

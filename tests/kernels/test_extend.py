@@ -5,6 +5,7 @@ import torch
 
 from sparsegen.kernels.layout import Mask
 from support.attention import assert_close, attention, make_case, visibility
+from support.fp8 import with_fp8_cache
 from support.targets import GPU, on_both_backends
 
 pytestmark = on_both_backends
@@ -95,8 +96,7 @@ def test_a_far_key_that_towers_over_the_near_ones(target, dtype, lead):
 
     dtype = target.half if dtype == "half" else dtype
     case = make_case(target, [300], [108], 2, 1, 64, dtype=dtype, edit=plant)
-    sinks = case.sinks() + 55 if (lead, dtype) == (60, torch.float32) else None  # rivals of it
-    assert_close(case.run(target.kernels.extend, sinks=sinks), case.expected(sinks=sinks), dtype)
+    assert_close(case.run(target.kernels.extend), case.expected(), dtype)
 
 
 def test_non_causal(target):
@@ -138,3 +138,18 @@ def test_the_wide_heads_of_latent_attention(target, shape, window, hopper_tiles)
     case = make_case(target, lengths, counts, *shape, dtype=target.half)
     for operation in (target.kernels.extend, target.kernels.short_pass):
         assert_close(case.run(operation, window), case.expected(window=window), target.half)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "is_fp8"),
+    [((16, 2, 512), None, False), ((16, 2, 512), None, True), ((16, 8, 256), 70, True)],
+)
+def test_wide_heads_with_values_of_their_own(target, shape, window, is_fp8, hopper_tiles):
+    heads, kv_heads, dim = shape
+    shape = shape if target == GPU else (heads // kv_heads, 1, dim)
+    lengths, counts = ([900, 3000], [900, 40]) if target == GPU else ([100], [9])
+    for op, own in (("extend", counts), ("decode", [1] * len(counts))):
+        case = make_case(target, lengths, own, *shape, dtype=target.half, page_size=64)
+        case = with_fp8_cache(case) if is_fp8 else case
+        actual = case.run(getattr(target.kernels, op), window)
+        assert_close(actual, case.expected(window=window), target.half)

@@ -68,6 +68,7 @@ def test_each_token_and_head_reads_each_covered_page_once(paths, counts, least, 
         ((16, 1, 576, 512), "decode", False, None),
         ((16, 1, 576, 512), "decode", True, None),
         ((4, 2, 256), "decode", False, None),
+        ((8, 1, 512), "decode", False, None),
     ],
 )
 def test_two_levels_equal_dense_attention(target, shape, op, is_fp8, cap, hopper_tiles):

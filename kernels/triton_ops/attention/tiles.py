@@ -1,4 +1,8 @@
-"""Attention's tile sizes. Hopper's were measured on an H100; the others only have to fit."""
+"""Attention's tile sizes.
+
+Hopper's were measured on an H100, but for those of wide heads, which follow from the registers and
+the shared memory that they take. Other cards' only have to fit.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -20,6 +24,7 @@ class AttentionTiles:
 
 WIDE_LATENT = AttentionTiles(64, keys=64, warps=8, stages=2, resident=1)
 PAIRED_LATENT = AttentionTiles(16, keys=64, warps=4, stages=3, resident=2, paired=True)
+WIDE_TILE_CODES = 32 << 10  # of keys and values in an iteration, about as in a latent tile
 
 
 def _row_bytes(geo: Geometry, element_bytes: int) -> int:
@@ -43,6 +48,12 @@ def _is_latent(geo: Geometry, element_bytes: int, card: Card) -> bool:
     return card.is_hopper and element_bytes == 2 and geo.shares_rows and geo.main == 512
 
 
+def _is_wide(geo: Geometry, element_bytes: int, card: Card) -> bool:
+    """Heads of 256 or 512, with keys and values apart."""
+    is_even = geo.dim == geo.value_dim and not geo.shares_rows
+    return card.is_hopper and element_bytes == 2 and is_even and geo.dim in (256, 512)
+
+
 def _can_pair(geo: Geometry) -> bool:
     return geo.is_fp8 and geo.dim % 32 == geo.value_dim % 32 == 0
 
@@ -55,6 +66,8 @@ def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) ->
         if rows <= 32:
             return AttentionTiles(16, keys=64, warps=8, stages=3, resident=1)
         return WIDE_LATENT
+    if rows == 16 and is_paired and _is_wide(geo, element_bytes, card):
+        return replace(PAIRED_LATENT, keys=WIDE_TILE_CODES // (2 * geo.dim))
     if rows > 16 or not _is_tuned(geo, element_bytes, card):
         return _fitted(geo, element_bytes, card, rows)
     if sparse:
@@ -71,6 +84,10 @@ def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: int) -> A
     row_bytes = _row_bytes(geo, 2)
     if card.is_hopper and element_bytes == 2 and 512 < row_bytes <= 1024 and not geo.is_fp8:
         return AttentionTiles(128, 64, warps=8, stages=3 if row_bytes <= 640 else 2, resident=1)
+    if _is_wide(geo, element_bytes, card):
+        # Outputs take half of the registers. Widening FP8 rows of 512 beside them would spill.
+        rows, keys = (128, 64) if geo.dim == 256 else (32 if geo.is_fp8 else 64, 32)
+        return AttentionTiles(rows, keys, warps=8, stages=2, resident=1)
     if not _is_tuned(geo, element_bytes, card):
         return _fitted(geo, element_bytes, card, rows=64)
     if geo.is_fp8:  # a program widens each tile that it reads, so it takes all the rows it can

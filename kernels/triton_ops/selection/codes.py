@@ -30,6 +30,7 @@ STAGES = 3
 MOST_SHARES = 256  # of one row and KV head
 MOST_HEADS = 16  # in a program; a larger group is cut into slices
 VOTE_BLOCKS = 256
+ENCODED_CHANNELS = 128  # at once; more would spill
 FLOAT16_MAX = tl.constexpr(65504.0)
 SUBNORMAL = tl.constexpr(2.0**24)  # one over float16's least value
 
@@ -53,7 +54,7 @@ def encode_keys(
         k, k_scales, copy.words, copy.bins, table, table.stride(0),
         request_slots, stretches, ends, pages,
         PER_PAGE=page_size // copy.stretch, STRETCH=copy.stretch, BITS=copy.bits, DIM=dim,
-        TILE=channel_tile(dim), num_warps=ceil_div(copy.stretch, 32),
+        TILE=min(ENCODED_CHANNELS, channel_tile(dim)), num_warps=ceil_div(copy.stretch, 32),
     )  # fmt: skip
 
 

@@ -22,8 +22,9 @@ def call_attention():
         ops.extend(*attention_arguments(*shape))
     ops.decode(*attention_arguments(16, 1, 576, 512, torch.bfloat16))
     gemma = attention_arguments(16, 8, 256, 256, torch.bfloat16)
-    ops.decode(*gemma, window=1024, cap=50.0)
-    ops.extend(*gemma, cap=50.0)
+    ops.decode(*gemma, window=1024, cap=50.0, sinks=torch.zeros(16))
+    ops.extend(*gemma, cap=50.0, sinks=torch.zeros(16))
+    ops.extend(*attention_arguments(16, 2, 512, 512, torch.bfloat16))
     share(*attention_arguments(28, 4, 128, 128, torch.bfloat16))
     share(*attention_arguments(16, 1, 576, 512, torch.bfloat16))
     ops.extend(*attention_arguments(8, 8, 192, 128, torch.bfloat16))
@@ -41,3 +42,5 @@ def call_fp8_attention():
     q, kv, queries, out, scale = attention_arguments(28, 4, 128, 128, torch.bfloat16)
     for attend in (ops.decode, ops.short_pass, share):
         attend(q, as_fp8(kv), queries, out, scale)
+    q, kv, *others = attention_arguments(16, 2, 512, 512, torch.bfloat16)
+    ops.decode(q, as_fp8(kv), *others)
