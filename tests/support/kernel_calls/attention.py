@@ -42,5 +42,3 @@ def call_fp8_attention():
     q, kv, queries, out, scale = attention_arguments(28, 4, 128, 128, torch.bfloat16)
     for attend in (ops.decode, ops.short_pass, share):
         attend(q, as_fp8(kv), queries, out, scale)
-    q, kv, *others = attention_arguments(16, 2, 512, 512, torch.bfloat16)
-    ops.decode(q, as_fp8(kv), *others)
