@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from torch import Tensor
 
+from ..kernels.delta_layout import DeltaInputs
 from ..kernels.layout import PagedKV
 
 if TYPE_CHECKING:
     from .layers.attention import Attention
+    from .layers.delta_net import GatedDeltaNet
 
 
 class Query(NamedTuple):
@@ -16,6 +18,7 @@ class Query(NamedTuple):
 
     q: Tensor  # [T, Hq, D], rotated
     indexer: tuple[Tensor, Tensor] | None = None  # its queries, and their heads' weights
+    gates: Tensor | None = None  # [T, Hq * Dv], whose sigmoid will scale the answer
 
 
 class CacheAccess(Protocol):
@@ -31,6 +34,10 @@ class CacheAccess(Protocol):
 
     def attend(self, layer: "Attention", query: Query, is_last: bool) -> Tensor:
         """[T, Hq, Dv]. Padding rows hold anything; in the last layer, so may all but logit rows."""
+        ...
+
+    def recur(self, layer: "GatedDeltaNet", inputs: DeltaInputs) -> Tensor:
+        """Carry each sequence's state past its tokens. Returns their outputs [T, Hv, V]."""
         ...
 
 

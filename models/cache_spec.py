@@ -22,11 +22,19 @@ class CacheTensor:
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """All of a layer's tensors are indexed by the same page id. The first holds the keys, "k"."""
+    """All of a layer's tensors are indexed by the same page id. The first holds the keys, "k".
+
+    A recurrent layer has no tensors, and a window of 1: all that it knows of the past is a state.
+    """
 
     tensors: tuple[CacheTensor, ...]
     value_dim: int  # with no tensor "v", the values are so many leading channels of the keys
     window: int | None = None  # the latest tokens that a query sees; None for all
+    state: tuple[int, ...] = ()  # the float32 values in each of its contiguous pieces
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(self.state) * torch.float32.itemsize
 
     @property
     def keys(self) -> CacheTensor:

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from ..kernels.delta_layout import CHUNK
 from .decoder import Decoder
-from .spec import ExpertsSpec, LayerSpec, MixerSpec
+from .spec import DeltaNetSpec, ExpertsSpec, LayerSpec, MixerSpec
 from .weights.format import Size
 
 
@@ -40,7 +41,20 @@ def token_weights(decoder: Decoder) -> float:
 
 def attention_channels(mixer: MixerSpec) -> int:
     """Multiply-adds for a query and a key in prefill, over all heads."""
+    if isinstance(mixer, DeltaNetSpec):
+        return 0
     return mixer.heads * (mixer.query_dim + mixer.value_dim)
+
+
+def state_bytes(decoder: Decoder) -> int:
+    """Of one sequence, in all recurrent layers. A step reads them and writes them."""
+    return sum(mixer.cache.state_bytes for mixer in decoder.config.mixers)
+
+
+def state_products(decoder: Decoder) -> int:
+    """Multiply-adds of one token with those states: to look up, to correct and to answer."""
+    recurrent = (mixer for mixer in decoder.config.mixers if isinstance(mixer, DeltaNetSpec))
+    return sum(3 * mixer.heads * mixer.query_dim * mixer.value_dim for mixer in recurrent)
 
 
 def activation_bytes(decoder: Decoder) -> int:
@@ -49,7 +63,11 @@ def activation_bytes(decoder: Decoder) -> int:
 
     def channels(layer: LayerSpec) -> int:
         mixer, mlp = layer.mixer, layer.mlp
-        total = 6 * hidden + 4 * mixer.heads * mixer.cache.keys.width + 4 * (mixer.top_tokens or 0)
+        total = 6 * hidden + 4 * (mixer.top_tokens or 0)
+        if isinstance(mixer, DeltaNetSpec):
+            total += 2 * mixer.sizes.channels + 2 * mixer.heads * (mixer.value_dim + CHUNK + 3)
+        else:
+            total += 4 * mixer.heads * mixer.cache.keys.width
         if mixer.indexer:
             total += 2 * mixer.indexer.heads * mixer.indexer.dim
         if not isinstance(mlp, ExpertsSpec):

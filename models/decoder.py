@@ -5,15 +5,20 @@ from torch import Tensor
 
 from ..kernels.layout import Norm
 from .batch import Batch
-from .layers.attention import Attention
+from .layers.delta_net import GatedDeltaNet
 from .layers.grouped import GroupedAttention
 from .layers.latent import LatentAttention
+from .layers.mixer import Mixer
 from .layers.mlp import Mixture, Mlp
 from .layers.vocabulary import Vocabulary
-from .spec import AttentionSpec, ExpertsSpec, LatentAttentionSpec, LayerSpec
+from .spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LatentAttentionSpec, LayerSpec
 from .weights.loader import Loader
 
-MIXERS = {AttentionSpec: GroupedAttention, LatentAttentionSpec: LatentAttention}
+MIXERS = {
+    AttentionSpec: GroupedAttention,
+    LatentAttentionSpec: LatentAttention,
+    DeltaNetSpec: GatedDeltaNet,
+}
 
 
 class Layer:
@@ -25,7 +30,7 @@ class Layer:
             return load.norm(at + name, hidden) if name else None
 
         self.mixer_norm = norm(names.mixer_norm)
-        self.mixer: Attention = MIXERS[type(spec.mixer)](load, at, spec.mixer, index)
+        self.mixer: Mixer = MIXERS[type(spec.mixer)](load, at, spec.mixer, index)
         self.mixer_output_norm = norm(names.mixer_output_norm)
         self.mlp_norm = norm(names.mlp_norm)
         if isinstance(spec.mlp, ExpertsSpec):
@@ -74,16 +79,14 @@ class Decoder:
         for layer in self.layers:
             mixer, is_last = layer.mixer, layer is self.layers[-1]
             normed = self._add_norm(residual, update, layer.mixer_norm, update_norm)
-            query = mixer.write(normed, mixer.rope and rotations[mixer.rope], batch.cache)
-            batch.cache.observe(mixer, query)
-            # Past the last layer's keys and values, only the rows that need logits matter.
-            if is_last and len(batch.logit_rows) == 0:
+            attended = mixer.forward(normed, mixer.rope and rotations[mixer.rope], batch, is_last)
+            # Past the last layer's cache, only the rows that need logits matter.
+            if attended is None or (is_last and len(batch.logit_rows) == 0):
                 return None
-            attended = batch.cache.attend(mixer, query, is_last)
             if is_last:
                 attended = attended.index_select(0, batch.logit_rows)
                 residual = residual.index_select(0, batch.logit_rows)
-            update = self._after_mixer(layer, residual, attended.flatten(1))
+            update = self._after_mixer(layer, residual, attended)
             update_norm = layer.mlp_output_norm
         return self._add_norm(residual, update, self._final_norm, update_norm)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 # What a multimodal checkpoint may put before the names of its text half.
 WRAPPER_ROOTS = ("model.language_model.", "language_model.")
-# Tensors that text has no use for: a wrapper's vision half, buffers that older code saved, and
-# scales for activations and caches, which are measured here as they come.
+# Tensors that text has no use for: a wrapper's vision half, layers that predict further tokens,
+# buffers that older code saved, and scales for activations and caches, which are measured here.
 IDLE_TENSORS = re.compile(
-    r"^(model\.)?(vision_tower|multi_modal_projector)\."
+    r"^(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\."
     r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
     r"|\.(attn|attention)\.(masked_)?bias$"
     r"|\.(input|output|activation|q|k|v|kv|prob)_scale$"
@@ -51,6 +51,7 @@ class Names:
     draft_layers: bool = False  # layers past the last predict further tokens, and are not run
     transposed: bool = False  # layers store [in, out]
     qkv_by_head: bool = False  # each head's query, key and value lie together
+    delta_by_key_head: bool = False  # and so do a recurrent layer's projections
 
 
 LLAMA_NAMES = Names(
@@ -80,6 +81,7 @@ GLM4_NAMES = replace(
 PHI3_NAMES = replace(GLM_NAMES, qkv=("self_attn.qkv_proj",))
 DEEPSEEK_NAMES = replace(LLAMA_NAMES, draft_layers=True)
 QWEN2_MOE_NAMES = replace(LLAMA_NAMES, experts=ExpertNames(shared="shared_expert"))
+QWEN3_NEXT_NAMES = replace(QWEN2_MOE_NAMES, delta_by_key_head=True)
 MIXTRAL_NAMES = replace(
     LLAMA_NAMES, experts=ExpertNames("block_sparse_moe", up=("w1", "w3"), down="w2")
 )

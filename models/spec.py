@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, Self
 
+from ..kernels.delta_layout import DeltaSizes
 from ..kernels.layout import Activation, Routing
 from .cache_spec import CacheSpec, CacheTensor
 from .rope import Rope
@@ -23,6 +24,7 @@ class AttentionSpec:
     interleaved: bool = False  # the checkpoint's RoPE pairs channel 2i with 2i + 1
     qkv_bias: bool = False
     out_bias: bool = False
+    output_gate: bool = False  # each query head is followed by as many channels, which gate it
     indexer: ClassVar[None] = None
     top_tokens: ClassVar[None] = None
 
@@ -87,6 +89,43 @@ class LatentAttentionSpec:
 
 
 @dataclass(frozen=True)
+class DeltaNetSpec:
+    """Gated DeltaNet: each value head keeps a matrix, which every token decays and corrects."""
+
+    sizes: DeltaSizes
+    window: ClassVar[int] = 1
+    rope: ClassVar[None] = None
+    indexer: ClassVar[None] = None
+    top_tokens: ClassVar[None] = None
+
+    @property
+    def heads(self) -> int:
+        return self.sizes.value_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.sizes.key_heads
+
+    @property
+    def query_dim(self) -> int:
+        return self.sizes.key_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.sizes.value_dim
+
+    @property
+    def cache(self) -> CacheSpec:
+        matrices = (self.query_dim * self.value_dim,) * self.heads
+        histories = ((self.sizes.taps - 1) * self.sizes.head_channels,) * self.kv_heads
+        return CacheSpec((), self.value_dim, self.window, state=matrices + histories)
+
+    def of_one_rank(self, ranks: int) -> Self:
+        heads = {"key_heads": max(1, self.kv_heads // ranks), "value_heads": self.heads // ranks}
+        return replace(self, sizes=self.sizes._replace(**heads))
+
+
+@dataclass(frozen=True)
 class MlpSpec:
     width: int
     activation: Activation
@@ -104,7 +143,7 @@ class ExpertsSpec:
     shared_gate: bool = False  # a sigmoid of the token scales the shared MLP's output
 
 
-MixerSpec = AttentionSpec | LatentAttentionSpec
+MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaNetSpec
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from .layers import (
 )
 from .logits import process_logits
 from .prefix import add_prefixes, prefix_tiling
+from .recurrent import delta_extend, delta_step, gate_heads
 from .sampling import report_logprobs, sample, verify
 
 __all__ = [
@@ -28,8 +29,11 @@ __all__ = [
     "attend_in_part",
     "blend_scores",
     "decode",
+    "delta_extend",
+    "delta_step",
     "encode_keys",
     "extend",
+    "gate_heads",
     "linear",
     "linear_in_parts",
     "mix_experts",

@@ -12,6 +12,9 @@ from .layers.matrix import prepare_linear
 from .layers.pointwise import activate, add_norm
 from .layers.rope import rotate_and_cache
 from .layers.routing import route
+from .recurrent.chunks import delta_extend
+from .recurrent.gates import gate_heads
+from .recurrent.step import delta_step
 from .sampling.drawing import sample
 from .sampling.logits import process_logits
 from .sampling.logprobs import report_logprobs
@@ -28,8 +31,11 @@ __all__ = [
     "attend_in_part",
     "blend_scores",
     "decode",
+    "delta_extend",
+    "delta_step",
     "encode_keys",
     "extend",
+    "gate_heads",
     "linear",
     "linear_in_parts",
     "mix_experts",

@@ -10,7 +10,7 @@ from ..errors import CheckpointError
 from ..names import LLAMA_NAMES, Names
 from ..weights.choice import stored_format
 from ..weights.format import WeightFormat
-from . import gemma, mixtures, plain, variants
+from . import gemma, hybrids, mixtures, plain, variants
 from .options import refuse_unfollowed
 from .plain import Json
 
@@ -58,11 +58,19 @@ FAMILIES = {  # keyed by the checkpoint's model_type
     "qwen2": Family(plain.qwen2, follows=DUAL_CHUNKS),
     "qwen2_moe": Family(mixtures.qwen2_moe, names.QWEN2_MOE_NAMES, DUAL_CHUNKS),
     "qwen3": Family(plain.qwen3, follows=DUAL_CHUNKS),
+    "qwen3_5_moe_text": Family(hybrids.qwen3_5_moe, names.QWEN2_MOE_NAMES, PARTIAL_ROPE),
+    "qwen3_5_text": Family(hybrids.qwen3_5, follows=PARTIAL_ROPE),
     "qwen3_moe": Family(mixtures.qwen3_moe, follows=DUAL_CHUNKS),
+    "qwen3_next": Family(hybrids.qwen3_next, names.QWEN3_NEXT_NAMES, PARTIAL_ROPE),
     "smollm3": Family(variants.smollm3, follows=("no_rope_layers",)),
 }
-# Multimodal models, with the family of their text half if that names none.
-WRAPPERS = {"gemma3": "gemma3_text", "mistral3": "mistral"}
+# Multimodal models, with what holds for their text half if neither config says otherwise.
+WRAPPERS: dict[str, Json] = {
+    "gemma3": {"model_type": "gemma3_text", "tie_word_embeddings": True},
+    "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
+    "qwen3_5": {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},
+}
 WRAPPER_OPTIONS = (
     "dtype",
     "eos_token_id",
@@ -75,12 +83,12 @@ WRAPPER_OPTIONS = (
 
 def text_config(config: Json) -> Json:
     """A wrapper's text half, with what the wrapper says for both. Any other config as it is."""
-    if not (model_type := WRAPPERS.get(str(config.get("model_type")))):
+    if not (usual := WRAPPERS.get(str(config.get("model_type")))):
         return config
     if not isinstance(inner := config.get("text_config") or {}, dict):
         raise CheckpointError("config.json has a text_config that is no JSON object")
     outer = {name: config[name] for name in WRAPPER_OPTIONS if config.get(name) is not None}
-    return {"model_type": model_type, "tie_word_embeddings": True} | inner | outer
+    return usual | inner | outer
 
 
 def parse_config(config: Json) -> Architecture:

@@ -107,11 +107,11 @@ def qwen2_moe(config: Json) -> DecoderConfig:
     sliding = range(0, config["max_window_layers"], 2)
     base = qwen(config, lambda at: at in sliding, qkv_bias=config["qkv_bias"], out_bias=False)
     shared = replace(mlp_of(config), width=config["shared_expert_intermediate_size"])
-    return _qwen_experts(base, config, shared if shared.width else None)
+    return qwen_experts(base, config, shared if shared.width else None)
 
 
 def qwen3_moe(config: Json) -> DecoderConfig:
-    return _qwen_experts(qwen(config, lambda layer: True, qk_norm="each_head"), config)
+    return qwen_experts(qwen(config, lambda layer: True, qk_norm="each_head"), config)
 
 
 def _all_experts(base: DecoderConfig, config: Json, sigmoid: bool) -> DecoderConfig:
@@ -121,9 +121,7 @@ def _all_experts(base: DecoderConfig, config: Json, sigmoid: bool) -> DecoderCon
     return _with_experts(base, experts, range(len(base.layers)))
 
 
-def _qwen_experts(
-    base: DecoderConfig, config: Json, shared: MlpSpec | None = None
-) -> DecoderConfig:
+def qwen_experts(base: DecoderConfig, config: Json, shared: MlpSpec | None = None) -> DecoderConfig:
     step, plain = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
     experts = ExpertsSpec(
         count=config.get("num_local_experts") or config["num_experts"],

@@ -1,25 +1,32 @@
 """What every kind of attention layer shows to the decoder and to the runtime's back ends."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 from torch import Tensor
 
-from ..batch import CacheAccess, Query
+from ..batch import Batch, CacheAccess, Query
 from ..rope import Rotation
-from ..spec import MixerSpec
-from ..weights.format import Product, Size
+from ..spec import AttentionSpec, LatentAttentionSpec
 from ..weights.loader import Loader
+from .mixer import Mixer
 
 
-class Attention(ABC):
-    out: Product
-    sizes: list[Size]  # of its matrices
-
-    def __init__(self, load: Loader, spec: MixerSpec, index: int) -> None:
+class Attention(Mixer):
+    def __init__(self, load: Loader, spec: AttentionSpec | LatentAttentionSpec, index: int) -> None:
         self.index, self.scale, self.logit_cap = index, spec.scale, spec.logit_cap
         self.rope = spec.rope
         self._kernels, self._ranks = load.kernels, load.ranks
         self._head_copies = max(1, load.ranks.size // spec.kv_heads)
+
+    def forward(
+        self, x: Tensor, rotation: Rotation | None, batch: Batch, is_last: bool
+    ) -> Tensor | None:
+        query = self.write(x, rotation, batch.cache)
+        batch.cache.observe(self, query)
+        if is_last and len(batch.logit_rows) == 0:
+            return None
+        attended = batch.cache.attend(self, query, is_last).flatten(1)
+        return attended if query.gates is None else self._kernels.gate_heads(attended, query.gates)
 
     @abstractmethod
     def write(self, x: Tensor, rotation: Rotation | None, cache: CacheAccess) -> Query:

@@ -47,6 +47,14 @@ def _paired_by_halves(spec: AttentionSpec) -> Tensor:
     return order.flatten()
 
 
+def _gates_last(spec: AttentionSpec) -> Tensor:
+    """The order of QKV's outputs that takes each head's gate from behind its query."""
+    assert not spec.interleaved, "the two orders would have to be combined"
+    order = torch.arange(2 * (spec.heads + spec.kv_heads) * spec.head_dim).view(-1, spec.head_dim)
+    gated = order[: 2 * spec.heads]
+    return torch.cat([gated[0::2], order[len(gated) :], gated[1::2]]).flatten()
+
+
 class GroupedAttention(Attention):
     def __init__(self, load: Loader, at: str, spec: AttentionSpec, index: int) -> None:
         super().__init__(load, spec, index)
@@ -64,6 +72,10 @@ class GroupedAttention(Attention):
         else:
             starts = zip(accumulate(widths, initial=0), own, strict=False)
             parts = [(joint, sum(widths), range(n + r.start, n + r.stop)) for n, r in starts]
+        self._gate_channels = len(own[0]) * spec.output_gate
+        if spec.output_gate:
+            parts[0] = joint, 2 * widths[0], load.ranks.heads(spec.heads, 2 * self._dim)
+            order = _gates_last(spec.of_one_rank(load.ranks.size))
         if spec.interleaved:
             paired = _paired_by_halves(spec.of_one_rank(load.ranks.size))
             order = paired if order is None else order[paired]
@@ -80,9 +92,12 @@ class GroupedAttention(Attention):
         self.sizes = [self._qkv.size, self.out.size]
 
     def write(self, x: Tensor, rotation: Rotation | None, cache: CacheAccess) -> Query:
-        qkv = self._qkv(x).view(len(x), -1, self._dim)
+        qkv, gates = self._qkv(x), None
+        if self._gate_channels:
+            qkv, gates = qkv.tensor_split([-self._gate_channels], 1)
+        qkv = qkv.view(len(x), -1, self._dim)
         if self._all_heads_norm:
             self._all_heads_norm.apply(qkv)
         (kv, slots), (angles, gains) = cache.destination(self.index), rotation or (None, None)
         q = self._kernels.rotate_and_cache(qkv, kv, slots, angles, self._head_norms)
-        return Query(q if gains is None else q.mul_(gains))
+        return Query(q if gains is None else q.mul_(gains), gates=gates)

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from ...models.costs import attention_channels, step_bytes, token_weights
+from ...models.costs import (
+    attention_channels,
+    state_bytes,
+    state_products,
+    step_bytes,
+    token_weights,
+)
 from ...models.decoder import Decoder
 from ...models.spec import MixerSpec
 from .report import Ceilings
@@ -68,7 +74,8 @@ def _attention_products(decoder: Decoder, spans: Sequence[tuple[int, int]]) -> i
 
 def prefill_floor_s(decoder: Decoder, rows: Sequence[Row], ceilings: Ceilings) -> float:
     """Matrix work at the matrix rate. A shared prefix is computed once."""
-    products = token_weights(decoder) * sum(row.prompt - row.shared for row in rows)
+    each_token = token_weights(decoder) + state_products(decoder)
+    products = each_token * sum(row.prompt - row.shared for row in rows)
     products += _attention_products(decoder, [(row.shared, row.prompt) for row in rows])
     return 2 * products / ceilings.flops_per_s
 
@@ -80,7 +87,7 @@ def decode_floor_s(
     ceilings: Ceilings,
     kv_cache_dtype: str = "auto",
 ) -> float:
-    """Weight and cache bytes at the copy rate.
+    """Weight, state and cache bytes at the copy rate.
 
     A step reads a shared prefix once, but every row multiplies by it. The two overlap, so attention
     takes the longer of its reading and its arithmetic.
@@ -94,4 +101,5 @@ def decode_floor_s(
             cache_bytes += layers * keys * tensor.token_bytes(decoder.dtype)
     products = _attention_products(decoder, [(row.prompt, row.prompt + row.steps) for row in rows])
     attention_s = max(cache_bytes / ceilings.bytes_per_s, 2 * products / ceilings.flops_per_s)
-    return weight_bytes / ceilings.bytes_per_s + attention_s
+    states = 2 * state_bytes(decoder) * sum(row.steps for row in rows)
+    return (weight_bytes + states) / ceilings.bytes_per_s + attention_s

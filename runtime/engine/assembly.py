@@ -10,11 +10,14 @@ from ..parallel.ranks.group import RankGroup
 from ..parallel.ranks.mirror import MirroredRunner
 from ..scheduler.cache_manager import CacheManager, RowRoom
 from ..scheduler.scheduler import Limits
+from ..scheduler.states import Role, StateCacheManager
 from ..worker.attention.stacks import build_stack, stack_bytes
 from ..worker.cache import KVCache
 from ..worker.cache_layout import CacheLayout
 from ..worker.memory import count_pages, working_bytes
 from ..worker.runner import Runner
+from ..worker.state_layout import least_page_size
+from ..worker.states import state_backend_bytes
 
 DEFAULT_LIMITS = {
     "cuda": Limits(max_seqs=512, step_tokens=16_384, riding_tokens=384),
@@ -40,8 +43,11 @@ class Blueprint:
             usual.riding_tokens * is_large,
         )
         self.mode = build_mode(options, outline, self.limits, max_len)
-        page_size = max(PAGE_SIZES[outline.device.type], self.mode.least_page_size)
-        self.layout = CacheLayout(self.mode.cache_specs(), outline.dtype, page_size)
+        specs, usual_page = self.mode.cache_specs(), PAGE_SIZES[outline.device.type]
+        page_size = max(
+            usual_page, self.mode.least_page_size, least_page_size(specs, outline.dtype)
+        )
+        self.layout = CacheLayout(specs, outline.dtype, page_size)
         self._sizes = self.cache_manager(pages=0)  # for its arithmetic
 
     @classmethod
@@ -54,22 +60,32 @@ class Blueprint:
         """Of one token of `--kv-cache-tokens`: an entry in every layer."""
         return self.layout.page_bytes * len(self.layout.groups) / self.layout.page_size
 
+    @property
+    def _most_state_pages(self) -> int:
+        """That a row holds."""
+        return (len(Role) - 1) * self._sizes.state_pages
+
     def cache_tokens_for(self, prompt: int, tokens: int) -> int:
         """Those that a row of so many tokens takes."""
         entries, sizes = self.mode.peak_entries(prompt, tokens), self._sizes
-        if not sizes.has_windows:
+        if not (sizes.has_windows or sizes.state_pages):
             return entries
         return -(-sizes.row_pages(tokens, entries) // sizes.groups) * sizes.page_size
 
     def asked_room(self) -> RowRoom:
         """In the cache that was asked for, or else in an ample one."""
-        tokens = self.capacity.kv_cache_tokens or self.mode.max_len
-        pages = self._sizes.pages_for(min(tokens, self.mode.max_len)) * self._sizes.groups
+        sizes, asked = self._sizes, self.capacity.kv_cache_tokens
+        pages = sizes.pages_for(self.mode.max_len) * sizes.groups + self._most_state_pages
+        if asked:
+            pages = min(pages, sizes.pages_for(asked) * sizes.groups)
         return self.mode.row_room(self.cache_manager(pages))
 
     def cache_manager(self, pages: int) -> CacheManager:
         layout, sharing = self.layout, self.capacity.prefix_caching
-        return CacheManager(pages, layout.page_size, layout.windows, sharing, self.mode.rewind)
+        paging = pages, layout.page_size, layout.windows, sharing, self.mode.rewind
+        if layout.states:
+            return StateCacheManager(*paging, layout.states.page_count, self.mode.sparse_from)
+        return CacheManager(*paging)
 
     def build(self, model: Model) -> tuple[CacheManager, Runner]:
         """Allocates the cache."""
@@ -77,8 +93,11 @@ class Blueprint:
         decoder.limit_context(mode.max_len)
         reserved = working_bytes(decoder, limits, mode.most_drafts) + mode.reserved_bytes()
         reserved += stack_bytes(decoder, layout, mode.max_len)
+        reserved += state_backend_bytes(decoder, limits, mode.most_drafts)
         row_pages = self._sizes.pages_for(mode.max_len)
-        most_pages = limits.max_seqs * (row_pages + 1) * len(layout.groups)
+        most_pages = limits.max_seqs * (
+            (row_pages + 1) * len(layout.groups) + self._most_state_pages
+        )
         pages = count_pages(decoder, layout, self.capacity, reserved, most_pages)
         manager = self.cache_manager(pages)
         # A window group's table is indexed by position, however few pages it holds.

@@ -4,9 +4,11 @@ from ...models.cache_spec import CacheSpec
 from ...models.decoder import Decoder
 from ...models.model import Outline
 from ..config.options import Options
-from ..scheduler.cache_manager import CacheManager, RowRoom
+from ..scheduler.branching import BranchingScheduler
+from ..scheduler.cache_manager import MOST_TOKENS, CacheManager, RowRoom
 from ..scheduler.policy import Policy
 from ..scheduler.scheduler import Limits, Scheduler
+from ..scheduler.states import StateCacheManager
 from ..scheduler.tally import Tally
 from ..worker.attention.stacks import Additions
 
@@ -17,6 +19,7 @@ class Mode:
     least_page_size = 1
     most_drafts = 0
     rewind = 0  # the most tokens that a sequence goes back over
+    sparse_from = MOST_TOKENS  # no shorter row reads sparsely
     upkeep_every = 1  # steps between the back end's rounds of timed work
     warning: str | None = None  # given when the engine starts
 
@@ -44,7 +47,16 @@ class Mode:
 
     def scheduler(self, decoder: Decoder, cache: CacheManager) -> Scheduler:
         """For one stream of requests."""
-        return Scheduler(Policy(), cache, self.limits, Tally(spec.window for spec in self.entries))
+        parts = self.limits, self.tally()
+        if isinstance(cache, StateCacheManager):
+            return BranchingScheduler(self.policy(decoder), cache, *parts)
+        return Scheduler(self.policy(decoder), cache, *parts)
+
+    def policy(self, decoder: Decoder) -> Policy:
+        return Policy()
+
+    def tally(self) -> Tally:
+        return Tally(spec.window for spec in self.entries)
 
     def row_room(self, cache: CacheManager) -> RowRoom:
         return RowRoom(cache.longest_row())

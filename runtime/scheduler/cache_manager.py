@@ -26,6 +26,7 @@ class Prefix(NamedTuple):
     tokens: int
     pages: list[list[int]]  # for each group, those that the next token reads
     branch: int = 0  # where the full groups' pages ended, which may be further on
+    state: tuple[int, ...] = ()  # the pages of the recurrent layers' snapshot
 
 
 class RowRoom(NamedTuple):
@@ -37,6 +38,8 @@ class RowRoom(NamedTuple):
 
 
 class CacheManager:
+    state_pages = 0  # that a sequence's recurrent state takes
+
     def __init__(
         self,
         pages: int,

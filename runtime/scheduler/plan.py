@@ -71,10 +71,14 @@ class Plan:
     # Prompt logprobs: a place in `tokens`, and the token that follows it in the prompt.
     scored: list[tuple[int, int]] = field(default_factory=list)
     scores_top: int = 0  # the most top logprobs that one of them wants
+    states: list[tuple[int, int]] = field(default_factory=list)  # that each span reads and writes
     is_replayable: bool = True  # its device work depends on its shape alone
     # To be done before the spans:
     admitted: list[Admission] = field(default_factory=list)
     # A group, a request slot and all its pages; then a group, a request slot, an index and a page.
     page_tables: list[tuple[int, int, list[int]]] = field(default_factory=list)
     new_pages: list[tuple[int, int, int, int]] = field(default_factory=list)
+    state_pages: list[tuple[int, list[int]]] = field(default_factory=list)  # a state, and its pages
+    # A request slot, and the tokens of its last check of drafts that its state must take in.
+    accepted: list[tuple[int, int]] = field(default_factory=list)
     chores: list[object] = field(default_factory=list)  # from a mode's policy, for its back end

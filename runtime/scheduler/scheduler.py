@@ -175,22 +175,28 @@ class Scheduler:
 
     def _admit(self, step: Step) -> None:
         while self._waiting and self._free_slots and step.budget:
-            _, sequence = self._waiting[0]
-            entries, reusable = self._prepare(sequence)
-            if sequence.is_scoring:
-                reusable = min(reusable, sequence.scored)
-            prefix = self.cache.find_prefix(sequence, reusable)
-            if self.skips_prefill:
-                prefix = Prefix(sequence.known - 1, [[]] * self.cache.groups)
-            pages = self.cache.pages_to_admit(sequence, prefix, entries)
-            if self._running and not self._can_admit(sequence, pages):
+            if not self._admit_first(step):
                 return
-            heapq.heappop(self._waiting)
-            self.waiting_tokens -= sequence.known
-            self._start(step, sequence, prefix, entries)
-            if self.skips_prefill:
-                sequence.published = 0  # or its first full page would hash the whole prompt
-            self._catch_up(step, [sequence])
+
+    def _admit_first(self, step: Step) -> bool:
+        """Returns whether those behind it may have their turn."""
+        _, sequence = self._waiting[0]
+        entries, reusable = self._prepare(sequence)
+        if sequence.is_scoring:
+            reusable = min(reusable, sequence.scored)
+        prefix = self.cache.find_prefix(sequence, reusable)
+        if self.skips_prefill:
+            prefix = Prefix(sequence.known - 1, [[]] * self.cache.groups)
+        pages = self.cache.pages_to_admit(sequence, prefix, entries)
+        if self._running and not self._can_admit(sequence, pages):
+            return False
+        heapq.heappop(self._waiting)
+        self.waiting_tokens -= sequence.known
+        self._start(step, sequence, prefix, entries)
+        if self.skips_prefill:
+            sequence.published = 0  # or its first full page would hash the whole prompt
+        self._catch_up(step, [sequence])
+        return True
 
     def _prepare(self, sequence: Sequence) -> tuple[int, int]:
         """The entries that a sequence needs room for at first, and how many it may find cached."""

@@ -51,6 +51,11 @@ class Sequence:
     shares_pages: bool = True
     digests: list[bytes] = field(default_factory=list)  # of its first whole pages
     published: int = 0  # pages offered to the prefix cache
+    # With recurrent layers:
+    states: dict[int, list[int]] = field(default_factory=dict)  # the pages of each, by its role
+    origin: int = 0  # the role of the state that a span from `exact` reads
+    state_at: int = 0  # the tokens that it has taken in; behind `exact` after a check of drafts
+    branches: dict[int, bytes] = field(default_factory=dict)  # where it is yet to leave snapshots
 
     def __post_init__(self) -> None:
         self.prompt = self.known = len(self.tokens)

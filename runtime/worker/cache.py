@@ -54,15 +54,28 @@ class KVCache:
         self, decoder: Decoder, layout: CacheLayout, pages: int, max_seqs: int, width: int
     ) -> None:
         """width: the most pages of one sequence in one group"""
-        self.page_size, self._decoder = layout.page_size, decoder
-        self.memory = {
-            kind: torch.empty(
-                (depth, pages + 1, kind.heads, self.page_size // kind.tokens_per_entry, kind.width),
-                dtype=kind.dtype or decoder.dtype,
-                device=decoder.device,
+        self.layout, self.page_size, self._decoder = layout, layout.page_size, decoder
+
+        def empty(kind: CacheTensor, depth: int) -> Tensor:
+            shape = (
+                depth,
+                pages + 1,
+                kind.heads,
+                self.page_size // kind.tokens_per_entry,
+                kind.width,
             )
-            for kind, depth in layout.depths.items()
-        }
+            return torch.empty(shape, dtype=kind.dtype or decoder.dtype, device=decoder.device)
+
+        self.memory: dict[CacheTensor, Tensor] = {}
+        self.slabs = None  # [slabs, pages, floats]: the keys and values, as room for states
+        if layout.states:
+            keys, values = layout.groups[0].spec.tensors[:2]
+            both = empty(keys, 2 * layout.depths[keys])
+            self.memory[keys], self.memory[values] = both.chunk(2)
+            self.slabs = both.flatten(2).view(torch.float32)
+        for kind, depth in layout.depths.items():
+            if kind not in self.memory:
+                self.memory[kind] = empty(kind, depth)
         # With a scratch row first, and a spare one last, so that a row can be read from any page.
         shape = len(layout.groups), max_seqs + 2, width
         self.tables = torch.zeros(shape, dtype=torch.int32, device=decoder.device)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ...models.cache_spec import CacheSpec, CacheTensor
+from .state_layout import StateLayout
 
 MOST_PADDING = 0.1  # the share of a kind of layer's pages that a short last group may waste
 
@@ -29,7 +30,8 @@ class CacheLayout:
         self.specs, self.page_size = specs, page_size
         kinds = defaultdict[object, list[int]](list)
         for layer, spec in enumerate(specs):
-            kinds[spec.window, spec.keys].append(layer)
+            if spec.tensors:
+                kinds[spec.window, spec.keys].append(layer)
         depth = _group_depth(map(len, kinds.values()))
         self.groups = [
             self._group(layers[first : first + depth])
@@ -42,6 +44,11 @@ class CacheLayout:
             self.depths |= Counter({tensor: len(own) for tensor, own in group.holders.items()})
         token_bytes = sum(tensor.token_bytes(dtype) * n for tensor, n in self.depths.items())
         self.page_bytes = int(token_bytes * page_size)
+        self.states = None
+        if pieces := [spec.state for spec in specs if spec.state]:
+            keys = self.groups[0].spec.keys
+            slab_bytes = int(keys.token_bytes(dtype) * page_size)
+            self.states = StateLayout(pieces, slab_bytes, slabs=2 * self.depths[keys])
 
     @property
     def windows(self) -> list[int | None]:

@@ -20,6 +20,7 @@ from .cache import KVCache
 from .packing import Packer, RequestTable
 from .sampler import Sampler
 from .shape import Columns, Ints, LogitColumns, Shape, largest_shape, packed_size
+from .states import StateBackend
 from .streams import Immediate, Queued, download, upload
 
 # A larger step keeps the device busy for longer than the host takes to launch it.
@@ -81,6 +82,9 @@ class Runner:
         self._inputs = ints(self._sampled_at + largest.logits)
         self._sampled = self._inputs[self._sampled_at :]
         self._requests = RequestTable(cache, most_drafts)
+        self.recurrent = None
+        if cache.layout.states:
+            self.recurrent = StateBackend(model.decoder, cache, limits, most_drafts)
         self._sampler = Sampler(model, limits.max_seqs, most_drafts, largest.logits)
         # What the output head made each row of the last step's logits from.
         self.states = model.decoder.empty(largest.logits, model.config.hidden)
@@ -106,8 +110,8 @@ class Runner:
 
         with self.stream.active():
             self._update_tables(plan)
-            for stack in self._stacks:
-                stack.prepare(HostStep(packer, shape, is_padded, timed, pending.variants))
+            for backend in filter(None, (*self._stacks, self.recurrent)):
+                backend.prepare(HostStep(packer, shape, is_padded, timed, pending.variants))
             size = packed_size(shape, len(self._stacks))
             self._inputs[:size].copy_(inputs[:size], non_blocking=True)
             if plan.scored:
@@ -194,7 +198,8 @@ class Runner:
         if scored_rows is not None:
             rows = torch.cat([rows, scored_rows])
         self.cache.tables.view(-1)[columns.writes.entries] = columns.writes.pages
-        access = PagedAccess(self.cache, self._stacks, columns, shape, scored_rows is not None)
+        backends = self._stacks, self.recurrent
+        access = PagedAccess(self.cache, *backends, columns, shape, scored_rows is not None)
         batch = Batch(self._fed(tokens.sources), tokens.positions, rows, access)
         if (states := self._decoder.forward(batch)) is not None:
             self.states[: shape.logits] = states[: shape.logits]

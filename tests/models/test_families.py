@@ -11,7 +11,7 @@ from support.engines import load, logits_by_prompt, prompts, token_ids
 from support.targets import GPU, INTERPRETER, TWINS
 
 # Between them, these take every path that a family can take through the kernels.
-INTERPRETED = ["deepseek-v2", "glm-dsa", "gemma2", "qwen3-moe", "neox", "gpt2", "olmo2"]
+INTERPRETED = ["deepseek-v2", "glm-dsa", "gemma2", "qwen3-moe", "neox", "gpt2", "olmo2", "qwen3.5"]
 CASES = [
     *(pytest.param(name, TWINS, id=f"{name}-torch") for name in CONFIGS),
     *(pytest.param(name, GPU, id=f"{name}-gpu", marks=pytest.mark.gpu) for name in CONFIGS),
@@ -45,7 +45,7 @@ def test_logprobs_equal_transformers(tiny, name, target, caplog):
     assert engine.stats.cached_prompt_tokens >= 128
 
 
-@pytest.mark.parametrize("name", ["minimax-m2", "glm4"])
+@pytest.mark.parametrize("name", ["minimax-m2", "glm4", "qwen3-next"])
 def test_ranks_share_what_spans_heads_or_is_fused(tiny, name):
     """Norms over all heads; interleaved RoPE, and a gate that is stored with its up projection."""
     [row] = prompts(40)

@@ -17,6 +17,8 @@ EVERY_PATH = [
     ("deepseek-v3", THIN | {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     ("glm-dsa", {}),
     ("llama", EVICT),
+    ("qwen3.5", THIN),
+    ("qwen3.5", LOSSLESS),
 ]
 
 

@@ -1,6 +1,7 @@
 """The scheduler against a fake device."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -10,12 +11,16 @@ from sparsegen.runtime.config.options import Options
 from sparsegen.runtime.modes.lossless.drafting import Load, StepCosts, best_length
 from sparsegen.runtime.modes.lossless.policy import Lossless
 from sparsegen.runtime.modes.sparse.policy import Rectified
-from sparsegen.runtime.scheduler.plan import Read
+from sparsegen.runtime.scheduler.branching import BranchingScheduler
+from sparsegen.runtime.scheduler.plan import Draw, Read
 from sparsegen.runtime.scheduler.policy import Policy as Dense
 from sparsegen.runtime.scheduler.scheduler import Limits
-from support.fake_device import BLOCK, PROMPTS, WINDOWS, least_pages, simulate
+from sparsegen.runtime.scheduler.sequence import Sequence
+from sparsegen.runtime.scheduler.tally import Tally
+from support.fake_device import BLOCK, PROMPTS, WINDOWS, least_pages, manager, simulate
 
 THIN = {"block_size": BLOCK, "min_blocks": 0, "local_blocks": 1, "sink_blocks": 0}
+STATE_PAGES = st.sampled_from([0, 0, 1, 3])
 COSTS = StepCosts(
     weights=4, selection=0, cached_token=1, scored_token=0.05, free_tokens=256, free_queries=16
 )
@@ -45,13 +50,15 @@ POLICIES = st.just(Dense()) | st.builds(
         Limits, st.integers(1, 8), st.sampled_from([1, 7, 100]), st.sampled_from([0, 6])
     ),
     prefix_caching=st.booleans(),
+    state_pages=STATE_PAGES,
 )
 def test_every_row_ends_as_it_would_alone(
-    policy, rows, spare_pages, windows, limits, prefix_caching
+    policy, rows, spare_pages, windows, limits, prefix_caching, state_pages
 ):
-    pages = least_pages(policy, rows, windows) + spare_pages
-    together, _, _ = simulate(policy, rows, pages, limits, prefix_caching, windows=windows)
-    assert together == [simulate(policy, [row], windows=windows)[0][0] for row in rows]
+    model = {"windows": windows, "state_pages": state_pages}
+    pages = least_pages(policy, rows, **model) + spare_pages * (1 + state_pages)
+    together, _, _ = simulate(policy, rows, pages, limits, prefix_caching, **model)
+    assert together == [simulate(policy, [row], **model)[0][0] for row in rows]
 
 
 @settings(max_examples=250)
@@ -62,14 +69,15 @@ def test_every_row_ends_as_it_would_alone(
     spare_pages=st.integers(0, 8),
     windows=WINDOWS,
     limits=st.builds(Limits, st.integers(1, 8), st.sampled_from([7, 100])),
+    state_pages=STATE_PAGES,
 )
 def test_every_lossless_row_ends_as_a_dense_one(
-    drafts, sparse_from, rows, spare_pages, windows, limits
+    drafts, sparse_from, rows, spare_pages, windows, limits, state_pages
 ):
     policy = lossless(limits.step_tokens, draft_tokens=drafts, sparse_from=sparse_from)
-    pages = least_pages(policy, rows, windows) + spare_pages
-    dense = simulate(Dense(), rows, windows=windows)[0]
-    assert simulate(policy, rows, pages, limits, windows=windows)[0] == dense
+    model = {"windows": windows, "state_pages": state_pages}
+    pages = least_pages(policy, rows, **model) + spare_pages * (1 + state_pages)
+    assert simulate(policy, rows, pages, limits, **model)[0] == simulate(Dense(), rows, **model)[0]
 
 
 def test_rows_that_start_apart_check_their_drafts_together():
@@ -169,3 +177,49 @@ def test_a_hit_is_the_longest_that_every_group_can_serve():
     assert hits(110, (None, 12, 12), first, others[0]).cached_prompt_tokens == 0
     assert hits(110, (None, 12, 12), first, *others).cached_prompt_tokens == 80
     assert hits(110, (None, 12, 12), first, first).cached_prompt_tokens == 176
+
+
+def snapshots(plans):
+    """Those that a span read."""
+    tables = (table for plan in plans for table in plan.state_pages)
+    return {tuple(pages) for number, pages in tables if number % 3 == 2}
+
+
+def test_a_state_is_kept_only_where_waiting_rows_branch():
+    """Three documents behind one instruction, each with four questions, and rows with no kin."""
+    documents = [[1] * 20 + [document] * 50 for document in (2, 3, 4)]
+    rows = [(text + [question] * 9, 4) for text in documents for question in range(5, 9)]
+    _, tally, plans = simulate(Dense(), [*rows, ([9] * 70, 4)], stop=None, state_pages=12)
+    assert tally.cached_prompt_tokens == 2 * 16 + 9 * 64
+    assert len(snapshots(plans)) == 4
+    assert plans[0].tokens == [1] * 16 + [9] * 70  # who needs no snapshot does not wait
+    assert len(plans) <= 3 + 4
+
+
+def test_a_later_row_finds_a_long_prompts_end_or_marks_where_it_parts():
+    def hits(state_pages, *prompts):
+        scheduler_of = partial(BranchingScheduler, Dense(), limits=Limits(1, 999))
+        cache, tally = manager(Dense(), 500, [None], state_pages=state_pages), Tally([None])
+        for prompt in prompts:  # each is a job of its own
+            scheduler = scheduler_of(cache=cache, tally=tally)
+            scheduler.add(Sequence(prompt, len(prompt) + 1, Draw()))
+            while scheduler.next_step().plan.spans:
+                pass
+        return tally.cached_prompt_tokens
+
+    first = [1] * 44
+    assert hits(5, first, [*first, 2]) == 40
+    assert hits(6, first, [*first, 2]) == 0
+    assert hits(6, first, [*first, 2], [*first, 3]) == 40
+
+
+def test_states_and_pages_draw_on_one_pool():
+    def most_at_once(policy, length, count=12):
+        rows = [([row] * length, 8) for row in range(1, count + 1)]
+        return simulate(policy, rows, 130, stop=None, state_pages=10)[1].peak_running_rows
+
+    assert most_at_once(Dense(), 8) == 10
+    assert most_at_once(Dense(), 250, count=4) == 3
+    # A row takes a second state only if it may come to be read sparsely.
+    assert most_at_once(rectified(sparse_from=100), 8) == 10
+    assert most_at_once(rectified(sparse_from=0), 8) == 5

@@ -80,6 +80,25 @@ LONGROPE = {
     "long_factor": [1.2, 2.0, 3.5, 6.0, 11.0, 20.0],
 }
 UNPADDED = GROUPED | {"pad_token_id": None}  # their usual one is past this vocabulary
+# No two sizes are alike, so that none can stand for another.
+HYBRID = GROUPED | {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+# Its last layer is recurrent, and follows one that sparse decoding reads.
+ALTERNATING = HYBRID | {"num_hidden_layers": 3, "full_attention_interval": 2}
+HYBRID_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 4, "patch_size": 2}
 CONFIGS = {
     "deepseek-v2": ("deepseek_v2", LATENT | {"q_lora_rank": None, "attention_bias": True}),
     "deepseek-v2-groups": ("deepseek_v2", LATENT | YARN | {"topk_method": "group_limited_greedy"}),
@@ -189,6 +208,12 @@ CONFIGS = {
         GROUPED | {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
     ),
     "qwen3": ("qwen3", GROUPED | {"head_dim": 24}),
+    "qwen3.5": ("qwen3_5_text", ALTERNATING),
+    "qwen3.5-moe-wrapped": (
+        "qwen3_5_moe",
+        {"text_config": HYBRID | HYBRID_EXPERTS, "vision_config": QWEN_VISION},
+    ),
+    "qwen3-next": ("qwen3_next", ALTERNATING | HYBRID_EXPERTS | {"mlp_only_layers": [1]}),
     "neox": ("gpt_neox", SIZES),
     "neox-sequential": (
         "gpt_neox",
@@ -207,9 +232,11 @@ def save_tiny(name, folder, **save_options):
         for parameter_name, parameter in model.named_parameters():
             # Norms start at 1 and biases at 0, where a mistake with either would not show.
             is_gain = parameter.ndim == 1 and parameter_name.endswith("weight")
-            torch.nn.init.normal_(
-                parameter, mean=float(is_gain and "gemma" not in model_type), std=0.2
-            )
+            adds_one = model_type.startswith(("gemma", "qwen3_5", "qwen3_next"))
+            is_gain &= not adds_one or "linear_attn" in parameter_name
+            torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)
+            if parameter_name.endswith("A_log"):  # from heads that forget at once to lasting ones
+                parameter.data += torch.linspace(1, -6, len(parameter))
         for buffer_name, buffer in model.named_buffers():
             if buffer_name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.1)
@@ -255,7 +282,7 @@ def oracle(folder):
 
 
 def _auto_class(model_type):
-    if model_type == "mistral3":
+    if model_type in ("mistral3", "qwen3_5", "qwen3_5_moe"):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

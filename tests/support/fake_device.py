@@ -1,6 +1,7 @@
 """A device on which a cache entry is a hash of all that it depends on. Each group is one layer."""
 
 import copy
+import functools
 from collections import Counter
 
 from hypothesis import strategies as st
@@ -8,10 +9,13 @@ from hypothesis import strategies as st
 from sparsegen.runtime.modes.evict.chores import Compaction, Offload, OverHost
 from sparsegen.runtime.modes.evict.scheduler import BudgetScheduler
 from sparsegen.runtime.modes.sparse.policy import StaleBlocks
+from sparsegen.runtime.scheduler.branching import BranchingScheduler
 from sparsegen.runtime.scheduler.cache_manager import CacheManager
 from sparsegen.runtime.scheduler.plan import PENDING, SCRATCH_PAGE, Draw, Read
+from sparsegen.runtime.scheduler.policy import Policy
 from sparsegen.runtime.scheduler.scheduler import Limits, Scheduler
 from sparsegen.runtime.scheduler.sequence import Sequence
+from sparsegen.runtime.scheduler.states import Role, StateCacheManager, state_number
 from sparsegen.runtime.scheduler.tally import Tally
 
 PAGE, BLOCK, STOP, MAX_LEN = 8, 4, 0, 1000
@@ -21,6 +25,38 @@ def chores(plan, kind):
     return [chore for chore in plan.chores if isinstance(chore, kind)]
 
 
+class FakeStates:
+    """A state is whether it is exact, and a hash of its tokens. It fills its pages."""
+
+    def __init__(self, entries):
+        self.entries, self.pages, self.checked = entries, {0: []}, {}
+
+    def read(self, number):
+        held = {self.entries[page, place] for page in self.pages[number] for place in range(PAGE)}
+        assert len(held) <= 1
+        return held.pop() if held else (True, 0)
+
+    def write(self, number, state):
+        self.entries |= {(page, i): state for page in self.pages[number] for i in range(PAGE)}
+
+    def prepare(self, plan):
+        self.pages |= {number: list(pages) for number, pages in plan.state_pages}
+        for slot, count in plan.accepted:
+            number = state_number(slot, Role.EXACT)
+            self.write(
+                number, functools.reduce(taken_in, self.checked[slot][:count], self.read(number))
+            )
+        used = Counter(
+            x for pair in plan.states for number in set(pair) for x in self.pages[number]
+        )
+        written = (page for _, target in plan.states for page in self.pages[target])
+        assert all(used[page] == 1 for page in written)  # the spans run at once
+
+
+def taken_in(state, fed):
+    return state[0] and fed[0], hash((state[1], fed[1]))
+
+
 class FakeDevice:
     def __init__(self, windows, wrong_every, eviction):
         """One sparse step in `wrong_every` gives another token than a dense one would."""
@@ -28,6 +64,7 @@ class FakeDevice:
         self.full = [group for group, window in enumerate(windows) if not window]
         self.table, self.entries, self.summaries, self.last = {}, {}, {}, {}
         self.host, self.queries = {group: [] for group in self.full}, {}
+        self.states = FakeStates(self.entries)
 
     def place(self, group, slot, index):
         page = self.table[group, slot, index // PAGE]
@@ -93,6 +130,8 @@ class FakeDevice:
 
     def run(self, plan):
         self.prepare(plan)
+        self.states.prepare(plan)
+        first_states = [self.states.read(source) for source, _ in plan.states]
         tokens, sampled = iter(plan.tokens), []
         for number, span in enumerate(plan.spans):
             for group in self.full if span.read is Read.SPARSE else ():
@@ -100,32 +139,46 @@ class FakeDevice:
                     summary = self.summaries[self.place(group, span.slot, index * BLOCK)]
                     assert summary == self.block(group, span.slot, index)
             is_over_host = any(chore.span == number for chore in chores(plan, OverHost))
+            state, fed = plan.states and first_states[number], []
             for position in range(span.start, span.start + span.length):
                 token = next(tokens)
                 token = self.last[span.slot] if token == PENDING else token
                 entry, is_exact, text = self.feed(span, position, token, is_over_host)
                 self.queries[span.slot].append(entry)
+                if plan.states:
+                    fed.append((is_exact, token))
+                    state = taken_in(state, fed[-1])
+                    assert state[0] or not is_exact
+                    entry, text = hash((entry, state)), hash((text, state[1]))
                 if span.samples and span.start + span.length - position <= span.checks + 1:
                     is_right = is_exact or (span.drafts and entry % self.wrong_every)
                     is_right = is_right and (is_over_host or not span.evicted)
                     sampled.append((text if is_right else entry) % 29)
+            if plan.states:
+                self.states.write(plan.states[number][1], state)
+                if span.checks:
+                    self.states.checked[span.slot] = fed
             if span.samples:
                 self.last[span.slot] = sampled[-1]
         return sampled
 
 
-def manager(policy, pages, windows, prefix_caching=True):
+def manager(policy, pages, windows, prefix_caching=True, state_pages=0):
     rewind = policy.most_drafts + 1 if policy.most_drafts else policy.period
-    return CacheManager(pages, PAGE, list(windows), prefix_caching, rewind)
+    paging = pages, PAGE, list(windows), prefix_caching, rewind
+    if state_pages:
+        return StateCacheManager(*paging, state_pages, MAX_LEN if type(policy) is Policy else 0)
+    return CacheManager(*paging)
 
 
-def least_pages(policy, rows, windows, entries=None):
+def least_pages(policy, rows, windows, entries=None, state_pages=0):
     longest = max(len(prompt) + answer - 1 for prompt, answer in rows)
-    return manager(policy, 0, windows).row_pages(longest, entries)
+    return manager(policy, 0, windows, state_pages=state_pages).row_pages(longest, entries)
 
 
 def held_pages(sequences):
-    return [page for row in sequences for pages in row.pages.values() for page in pages if page]
+    held = (pages for row in sequences for pages in (*row.pages.values(), *row.states.values()))
+    return [page for pages in held for page in pages if page]
 
 
 def simulate(
@@ -138,14 +191,17 @@ def simulate(
     wrong_every=4,
     eviction=None,
     windows=(None,),
+    state_pages=0,
 ):
     """Plans a step ahead of its results, as the engine does."""
-    cache, limits = manager(policy, pages, windows, prefix_caching), limits or Limits(64, 1000)
+    cache = manager(policy, pages, windows, prefix_caching, state_pages)
+    limits = limits or Limits(64, 1000)
     device, tally = FakeDevice(windows, wrong_every, eviction), Tally(windows, BLOCK, 1 / BLOCK)
     if eviction:
         scheduler = BudgetScheduler(cache, limits, tally, eviction, MAX_LEN)
     else:
-        scheduler = Scheduler(copy.copy(policy), cache, limits, tally)
+        kind = BranchingScheduler if state_pages else Scheduler
+        scheduler = kind(copy.copy(policy), cache, limits, tally)
     sequences = [Sequence(list(prompt), len(prompt) + answer, Draw()) for prompt, answer in rows]
     for sequence in sequences:
         scheduler.add(sequence)

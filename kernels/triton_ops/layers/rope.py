@@ -20,7 +20,7 @@ def rotate_and_cache(
 ) -> Tensor:
     """Normalise and rotate queries and keys, write keys and values, and return the queries.
 
-    qkv:        [T, Hq + 2 * Hkv, D] contiguous
+    qkv:        [T, Hq + 2 * Hkv, D], contiguous within a token
     slots:      [T] int32, page * page_size + place in the page
     angles:     [T, R] float32, R / 2 cosines then their sines; channel c pairs with c + R / 2
     head_norms: RMSNorm over each query head and each key head
@@ -35,7 +35,8 @@ def rotate_and_cache(
         qkv, q, kv.k, kv.k_scales, kv.v, kv.v_scales, slots, angles, q_weight, k_weight,
         head_norms[0].eps if head_norms else 0.0,
         Q_HEADS=q.shape[1], KV_HEADS=kv_heads, PAGE=kv.page_size, DIM=dim, TILE=power_of_two(dim),
-        HALF=0 if angles is None else angles.shape[1] // 2, HEADS=HEADS_IN_A_PROGRAM, num_warps=2,
+        HALF=0 if angles is None else angles.shape[1] // 2, HEADS=HEADS_IN_A_PROGRAM,
+        STRIDE=qkv.stride(0), num_warps=2,
     )  # fmt: skip
     return q
 
@@ -60,6 +61,7 @@ def _rotate_and_cache(
     TILE: tl.constexpr,
     HALF: tl.constexpr,
     HEADS: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
@@ -67,7 +69,7 @@ def _rotate_and_cache(
     real = channels < DIM
     is_query, is_value = heads < Q_HEADS, heads >= Q_HEADS + KV_HEADS
     present = (heads < Q_HEADS + 2 * KV_HEADS) & real
-    source = qkv + (token * (Q_HEADS + 2 * KV_HEADS) + heads) * DIM
+    source = qkv + token * STRIDE + heads * DIM
     await_inputs()
     slot = tl.load(slots + token).to(tl.int64)
     raw = tl.load(source + channels, present, other=0.0)

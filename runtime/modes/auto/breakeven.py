@@ -5,7 +5,7 @@ are the same whenever it runs.
 from typing import NamedTuple
 
 from ....models.model import Outline
-from ....models.spec import ExpertsSpec, LatentAttentionSpec, LayerSpec
+from ....models.spec import DeltaNetSpec, ExpertsSpec, LatentAttentionSpec, LayerSpec
 from ...config.settings import Breakeven
 
 NEVER = Breakeven(step_tokens=0, row_tokens=0, sparse_share=1.0, shared_share=1.0)
@@ -58,5 +58,7 @@ def _token_weights(layer: LayerSpec, hidden: int) -> int:
     width = mlp.width
     if isinstance(mlp, ExpertsSpec):
         width = mlp.routing.chosen * width + (mlp.shared.width if mlp.shared else 0)
+    if isinstance(mixer, DeltaNetSpec):
+        return hidden * (mixer.sizes.channels + 2 * mixer.heads * mixer.value_dim + 3 * width)
     cached = sum(tensor.heads * tensor.width for tensor in mixer.cache.tensors)
     return hidden * (mixer.heads * (mixer.query_dim + mixer.value_dim) + cached + 3 * width)

@@ -23,6 +23,11 @@ from .scheduler import BudgetScheduler
 class EvictMode(Mode):
     def __init__(self, options: Options, outline: Outline, limits: Limits, max_len: int) -> None:
         super().__init__(options, outline, limits, max_len)
+        if any(spec.state for spec in self.entries):
+            raise SetupError(
+                "--evict cannot run on a model with recurrent layers; name no mode, or use "
+                "--sparse, --lossless or --dense"
+            )
         self.eviction = eviction = options.eviction
         self.upkeep_every = eviction.interval
         # A window that no row outgrows bounds nothing, so its layer keeps to the budget instead.

@@ -25,6 +25,7 @@ class StepCosts:
     scored_token: float  # scoring one from its summaries
     free_tokens: float  # a step of more tokens is bound by arithmetic, not by reading the weights
     free_queries: float  # and so is attention, with more tokens of one row
+    state: float = 0  # reading and writing one row's recurrent state
 
 
 class Load(NamedTuple):
@@ -59,6 +60,7 @@ def best_length(costs: StepCosts, load: Load, acceptance: float, most: int) -> i
 
     def full_pass(tokens: int) -> float:
         weights = costs.weights * max(1, rows * tokens / costs.free_tokens)
+        weights += rows * costs.state * (1 if tokens == 1 else 1.5)  # a check reads it twice
         return weights + others + cached * costs.cached_token * max(1, tokens / costs.free_queries)
 
     dense = full_pass(1)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ....models.costs import layer_bytes, step_bytes, token_weights
+from ....models.costs import layer_bytes, state_bytes, step_bytes, token_weights
 from ....models.decoder import Decoder
 from ....models.model import Outline
 from ...config.options import Options
@@ -60,4 +60,5 @@ class LosslessMode(SparseMode):
             scored_token=self.summary_bytes * pace.scoring,
             free_tokens=pace.free_tokens * per_weight,
             free_queries=max(1, pace.free_queries * self.entry_bytes / (channels * itemsize)),
+            state=2 * state_bytes(decoder),
         )

@@ -1,4 +1,4 @@
-"""`--sparse`. It acts on the full layers; a window layer reads its window as it always does."""
+"""`--sparse`. It acts on the full layers; window layers and recurrent ones read as always."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,9 +7,8 @@ from ....models.cache_spec import CacheSpec
 from ....models.decoder import Decoder
 from ....models.model import Outline
 from ...config.options import Options
-from ...scheduler.cache_manager import CacheManager
 from ...scheduler.policy import Policy
-from ...scheduler.scheduler import Limits, Scheduler
+from ...scheduler.scheduler import Limits
 from ...scheduler.tally import Tally
 from ...worker.attention.stacks import Additions
 from ..mode import Mode
@@ -22,6 +21,7 @@ class SparseMode(Mode):
     def __init__(self, options: Options, outline: Outline, limits: Limits, max_len: int) -> None:
         super().__init__(options, outline, limits, max_len)
         self.sparsity = options.sparsity
+        self.sparse_from = self.sparsity.sparse_from
         self.selector = SELECTORS[self.sparsity.selector](self.sparsity)
         self.least_page_size, self.rewind = self.selector.stretch, self.sparsity.rectify_every
         full = [spec for spec in self.entries if not spec.window]
@@ -45,10 +45,9 @@ class SparseMode(Mode):
         self.selector.check_speed(decoder.kernels)
         return Additions(reader=partial(SparseBackend, selector=self.selector))
 
-    def scheduler(self, decoder: Decoder, cache: CacheManager) -> Scheduler:
+    def tally(self) -> Tally:
         windows = (spec.window for spec in self.entries)
-        tally = Tally(windows, self.sparsity.block_size, self.summary_bytes / self.entry_bytes)
-        return Scheduler(self.policy(decoder), cache, self.limits, tally)
+        return Tally(windows, self.sparsity.block_size, self.summary_bytes / self.entry_bytes)
 
     def policy(self, decoder: Decoder) -> Policy:
         return Rectified(self.sparsity)

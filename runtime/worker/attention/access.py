@@ -2,11 +2,14 @@
 
 from torch import Tensor
 
+from ....kernels.delta_layout import DeltaInputs
 from ....kernels.layout import PagedKV, Queries
 from ....models.batch import Query
 from ....models.layers.attention import Attention
+from ....models.layers.delta_net import GatedDeltaNet
 from ..cache import KVCache
 from ..shape import Columns, Shape, SpanColumns
+from ..states import StateBackend
 from .backend import AttentionBackend, Spans
 
 
@@ -17,12 +20,14 @@ class PagedAccess:
         self,
         cache: KVCache,
         stacks: list[AttentionBackend],
+        states: StateBackend | None,
         columns: Columns[Tensor],
         shape: Shape,
         wants_all_rows: bool,
     ) -> None:
         """wants_all_rows: of the last layer; else only each span's last row has logits"""
         self._cache, self._stacks, self._slots = cache, stacks, columns.writes.slots.unbind()
+        self._states = states
         kinds = {kind: SpanColumns(*lines) for kind, lines in columns.spans.items()}
         self._extend_ends = None if wants_all_rows else kinds["extend"].last_rows
 
@@ -59,3 +64,7 @@ class PagedAccess:
         if is_last:
             spans = spans._replace(extend_ends=self._extend_ends)
         return self._stacks[group].forward(layer, query, spans)
+
+    def recur(self, layer: GatedDeltaNet, inputs: DeltaInputs) -> Tensor:
+        assert self._states, "a model with recurrent layers has their back end"
+        return self._states.forward(layer, inputs)
