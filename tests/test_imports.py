@@ -34,6 +34,7 @@ BACK_ENDS = {
         f"runtime.worker.attention.{name}"
         for name in ("dense", "unpacked", "latent", "indexed", "shared_prefix")
     ),
+    "runtime.worker.states",
     "runtime.modes.sparse.backend",
     "runtime.modes.evict.backend",
 }

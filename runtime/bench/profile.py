@@ -14,8 +14,8 @@ from .runs import run_apart
 
 # By a part of the name of a GPU kernel, or of an operation on the CPU; the first match counts.
 KINDS = {
-    "rectification": ("_attend_tile", "short_pass", "extend"),
-    "attention": ("_attend_runs", "decode"),
+    "rectification": ("_attend_tile", "short_pass", "extend", "_convolve"),
+    "attention": ("_attend_runs", "decode", "delta_step"),
     "eviction": ("remember", "total_keys", "weigh_keys", "_read_keys", "blend", "_move", "move_"),
     "selection": ("summarize", "encode", "score", "_weigh_blocks", "_sum_shares", "_top", "top_"),
     "sampling": ("process_logits", "sample", "verify"),

@@ -73,7 +73,8 @@ class BranchingScheduler(Scheduler):
         pages outnumber the snapshot's.
         """
         edges, size = self._edges(sequence, sequence.prompt - 1), self.cache.page_size
-        is_long = self.cache.prefix_caching and len(edges) >= self._states.state_pages
+        may_go_on = self.cache.prefix_caching and not sequence.endings
+        is_long = may_go_on and len(edges) >= self._states.state_pages
         seekers = [*(self._seekers[edge] for edge in edges), -is_long]
         return {
             (index + 1) * size: edges[index]

@@ -243,7 +243,13 @@ def described(config):
     return replace(decoder, layers=[(without_tensors(x.mixer), x.mlp) for x in decoder.layers])
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "gemma3_text", "mistral", "ministral3"])
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        *("gemma2", "gemma3_text", "mistral", "ministral3"),
+        *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
+    ],
+)
 def test_a_wrapped_familys_defaults_are_those_of_transformers(model_type):
     spelled_out = transformers.AutoConfig.for_model(model_type).to_dict()
     assert described({"model_type": model_type}) == described(spelled_out)
@@ -287,6 +293,7 @@ OLDER_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddi
         ),
         ("smollm3", {"remove": ["no_rope_layers", "layer_types", "tie_word_embeddings"]}),
         ("qwen2-moe", {"remove": ["layer_types", "qkv_bias", "mlp_only_layers"]}),
+        ("qwen3-next", OLDER | {"full_attention_interval": 2, "rope_scaling": None}),
         ("llama", {"partial_rotary_factor": 1.0, "clip_qkv": None, "is_causal": True}),
     ],
 )
@@ -317,6 +324,46 @@ def test_fused_experts(tiny, tmp_path, caplog, name):
     assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
     assert answers(tmp_path) == answers(tiny(name))
     assert "tensors" not in caplog.text
+
+
+def test_qwen_3_5_as_it_is_published(tiny, tmp_path, caplog):
+    """Fused experts, a draft layer, and an end token that only the tokenizer names."""
+    name, weights = "qwen3.5-moe-wrapped", tmp_path / "model.safetensors"
+    save_tiny(name, tmp_path, save_original_format=False)
+    stored = load_file(weights)
+    assert {"lm_head.weight", "model.language_model.layers.0.mlp.experts.down_proj"} < set(stored)
+    assert any(key.startswith("model.visual.") for key in stored)
+    drafting = ("mtp.fc.weight", "mtp.layers.0.input_layernorm.weight", "mtp.norm.weight")
+    save_file(stored | {key: torch.ones(64) for key in drafting}, weights)
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    del text["layer_types"], text["partial_rotary_factor"], text["tie_word_embeddings"]
+    text["rope_parameters"] |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
+    text |= {"attn_output_gate": True, "output_gate_type": "swish", "mtp_num_hidden_layers": 1}
+    edit_json(tmp_path / "config.json", text_config=text)
+    caplog.clear()
+    assert answers(tmp_path) == answers(tiny(name))
+    assert caplog.messages == []
+
+    ending = {"content": "<|im_end|>", "special": True}
+    tokens = {"eos_token": "<|im_end|>", "added_tokens_decoder": {"256": ending}}
+    edit_json(tmp_path / "tokenizer_config.json", **tokens)
+    assert load(tmp_path).model.end_tokens == {256}
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
+        ({"attn_output_gate": False}, "attn_output_gate False"),
+        ({"linear_key_head_dim": 96}, "linear_key_head_dim must be"),
+        ({"linear_num_value_heads": 24}, "linear_num_value_heads must be"),
+        ({"layer_types": ["linear_attention"] * 32}, "no full_attention layer"),
+        ({"layer_types": ["sliding_attention"] * 32}, "'sliding_attention'"),
+    ],
+)
+def test_recurrent_layers_that_cannot_be_followed(change, named):
+    with pytest.raises(CheckpointError, match=named):
+        parse_config(text_config({"model_type": "qwen3_5", "text_config": change}))
 
 
 def test_a_mistral_3_wrapper_may_hold_a_plain_mistral(tiny):

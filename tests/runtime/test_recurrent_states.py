@@ -1,9 +1,18 @@
 """A model with recurrent layers, under everything that reads, shares or rewinds a cache."""
 
+import numpy as np
 import pytest
 import torch
+import yaml
 
+from sparsegen.models.model import Outline
+from sparsegen.presets import shipped
 from sparsegen.runtime import Request, SetupError
+from sparsegen.runtime.bench.floor import decode_floor_s
+from sparsegen.runtime.bench.report import Ceilings
+from sparsegen.runtime.bench.sharing import Row
+from sparsegen.runtime.config.options import Options
+from sparsegen.runtime.engine.assembly import Blueprint
 from sparsegen.runtime.engine.instruments import Instruments
 from sparsegen.runtime.scheduler.states import Role, state_number
 from sparsegen.runtime.worker.attention import shared_prefix
@@ -173,3 +182,27 @@ def test_a_random_cache_is_never_read_as_a_state(tiny, kv_cache_dtype):
 def test_eviction_is_refused(tiny):
     with pytest.raises(SetupError, match="--evict cannot run on a model with recurrent layers"):
         load(tiny("qwen3.5"), **EVICT)
+
+
+def test_the_9b_shape_has_states_of_26_pages():
+    shape = yaml.safe_load(shipped("shapes")["qwen3.5-9b"].read_text())
+    outline = Outline.of_shape("9b", shape, torch.device("cuda"), "auto")
+    blueprint = Blueprint(outline, Options.for_job("dense", {}), max_len=4096)
+    assert blueprint.token_bytes == 8 * 2 * 4 * 256 * 2
+    assert blueprint.cache_tokens_for(100, 640) == 640 + 26 * 64
+    assert blueprint.asked_room().tokens >= 4096
+
+    # No two pieces overlap, and none leaves its slab.
+    pages, slab = np.random.default_rng(0).permutation(26)[None], 64 * 4 * 256 // 2
+    starts = blueprint.layout.states.starts(pages, pool_pages=26).ravel()
+    ends = starts + np.tile(outline.config.mixers[0].cache.state, 24)
+    assert (np.sort(ends)[:-1] <= np.sort(starts)[1:]).all()
+    assert (starts // slab == (ends - 1) // slab).all() and ends.max() <= 16 * 26 * slab
+
+
+def test_the_floor_counts_a_state_read_and_written_in_each_step(tiny):
+    decoder = load(tiny("qwen3.5"), **DENSE).model.decoder
+    ceilings = Ceilings(bytes_per_s=1.0, flops_per_s=1e30)
+    one, two = (decode_floor_s(decoder, [Row(9, 1, 0)] * n, 1, ceilings) for n in (1, 2))
+    state, entries = 2 * (6 * 16 * 32 + 3 * (2 * 2 * 16 + 6 * 32)), 10 * 2 * 2 * 32
+    assert two - one == 4 * (2 * state + entries)

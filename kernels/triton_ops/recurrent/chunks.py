@@ -43,7 +43,7 @@ def delta_extend(
         qkv, solvers, scores, decays, out,
         states.memory, states.starts, states.starts.stride(0), spans.spans,
         **constants(sizes), CHUNK=CHUNK, COLUMNS=columns,
-        num_warps=8 if is_wide else 4, num_stages=1 if is_wide else 2,
+        num_warps=8 if is_wide else 4, num_stages=1 if is_wide else 3 if card.is_hopper else 2,
     )  # fmt: skip
     if z is not None:
         launch(
@@ -144,19 +144,19 @@ def _scan_chunks(
     for place in range(0, count, CHUNK):
         real, entry = place + order < count, (first + place) * HV + head
         own = qkv + ((first + place) * HK + head // G) * WIDTH
-        q = tl.load(own + (lines + keys[None, :]), real[:, None], other=0.0)
         k = tl.load(own + K + (lines + keys[None, :]), real[:, None], other=0.0)
         v = tl.load(own + 2 * K + head % G * V + (lines + columns), real[:, None], other=0.0)
-        solver = tl.load(solvers + entry * CHUNK + squares, real[:, None], other=0.0)
-        score = tl.load(scores + entry * CHUNK + squares, real[:, None], other=0.0)
         entering = tl.load(decays + 2 * entry + order * (2 * HV), real, other=0.0)[:, None]
         leaving = tl.load(decays + 2 * entry + 1 + order * (2 * HV), real, other=0.0)[:, None]
         whole = tl.load(decays + 2 * (entry + (tl.minimum(count - place, CHUNK) - 1) * HV))
 
         rounded = matrix.to(k.dtype)
         errors = v - entering * dot(k, rounded, None)
+        q = tl.load(own + (lines + keys[None, :]), real[:, None], other=0.0)
         y = entering * dot(q, rounded, None)
+        solver = tl.load(solvers + entry * CHUNK + squares, real[:, None], other=0.0)
         updates = dot(solver, errors.to(k.dtype), None)
+        score = tl.load(scores + entry * CHUNK + squares, real[:, None], other=0.0)
         y = dot(score, updates.to(k.dtype), y)
         tl.store(out + entry * V + (order[:, None] * (HV * V) + columns), y, real[:, None])
         matrix = dot(tl.trans(k), (updates * leaving).to(k.dtype), matrix * whole)
