@@ -237,7 +237,7 @@ def described(config):
 
     def without_tensors(mixer):
         rope = mixer.rope and replace(mixer.rope, frequencies=mixer.rope.frequencies.tolist())
-        return replace(mixer, rope=rope and vars(rope))
+        return replace(mixer, rope=vars(rope)) if rope else mixer
 
     decoder = parse_config(text_config(config)).config
     return replace(decoder, layers=[(without_tensors(x.mixer), x.mlp) for x in decoder.layers])

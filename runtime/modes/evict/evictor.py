@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ....kernels.layout import PagedKV
 from ....models.decoder import Decoder
+from ....models.layers.attention import Attention
 from ....models.layers.latent import LatentAttention
 from ...config.settings import Eviction
 from ...worker.cache import GroupCache
@@ -30,7 +32,7 @@ class Evictor:
     ) -> None:
         self._kernels, self._device = decoder.kernels, decoder.device
         self._cache, self._eviction = cache, eviction
-        self._layers = [decoder.layers[layer].mixer for layer in cache.layers]
+        self._layers = [cast(Attention, decoder.layers[layer].mixer) for layer in cache.layers]
         self.host = HostCache(cache, decoder.kernels)
         self.window = eviction.window
         # A request's query at position p has the place slot * window + p % window.
