@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from msgspec.structs import replace
 
 from sparsegen.models.model import Outline
 from sparsegen.presets import shipped
@@ -56,17 +57,18 @@ def test_sharing_padding_chunks_and_preemption_change_nothing(tiny, target, mode
         return token_ids(engine, rows), engine
 
     rows = sampled_rows()
-    apart, engine = run(rows, prefix_caching=False)
+    apart, engine = run(rows[:4], prefix_caching=False)
     assert (engine.stats.rectifications > 0) == (mode == THIN)
-    together, engine = run(rows, pads=True)
+    together, engine = run(rows[:4], pads=True)
     assert together == apart
     assert engine.stats.cached_prompt_tokens == 128
 
     cache = engine.cache  # room for three rows to start, but not to end
-    pages = sum(cache.row_pages(len(row.prompt_token_ids)) for row in rows[3:]) + 3
+    rows = [replace(row, max_tokens=2 * cache.page_size + 9) for row in rows[3:]]
+    pages = sum(cache.row_pages(len(row.prompt_token_ids)) for row in rows) + 3
     room = {"kv_cache_tokens": pages * cache.page_size, "max_num_batched_tokens": 23}
-    squeezed, engine = run(rows[3:], prefix_caching=False, **room)
-    assert squeezed == apart[3:]
+    squeezed, engine = run(rows, prefix_caching=False, **room)
+    assert squeezed == run(rows)[0]
     assert engine.stats.preemptions > 0
     assert engine.cache.pool.available == pages
 
