@@ -1,5 +1,11 @@
+import gc
 import os
 from functools import cache
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers' thread pools would spin on the same cores. numpy and torch read this on import,
+    # here and in every process that a test starts.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import torch
@@ -11,8 +17,9 @@ if not HAS_GPU:
     from support import interpreter
 
     interpreter.speed_up()
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # the workers' thread pools would fight over the same cores
+
+# Imports leave a million objects that live for ever, and each full collection walks them all.
+gc.set_threshold(20_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
