@@ -47,6 +47,7 @@ class Kernels:
         self.linear = ops.linear
         self.linear_in_parts = ops.linear_in_parts
         self.activated_linear = ops.activated_linear
+        self.add_low_rank = ops.add_low_rank
         self.route = ops.route
         self.mix_experts = ops.mix_experts
         self.process_logits = ops.process_logits

@@ -173,6 +173,22 @@ class Linear:
     group: int = 0  # inputs that share a scale
 
 
+class LowRank(NamedTuple):
+    """One product's LoRA adapters. Its outputs are in equal sections, each with its own ranks."""
+
+    down: Tensor  # [adapters, sections * rank, in]
+    up: Tensor  # [adapters, rank, out]
+
+    @property
+    def sections(self) -> int:
+        return self.down.shape[1] // self.up.shape[1]
+
+    @staticmethod
+    def padded(rank: int) -> int:
+        """A whole number of the kernels' tiles."""
+        return 16 if rank <= 16 else 32 if rank <= 32 else -(-rank // 64) * 64
+
+
 @dataclass(frozen=True)
 class Routing:
     """How a token's experts follow from the router's logits."""

@@ -17,6 +17,7 @@ from .layers import (
     rotate_and_cache_row,
 )
 from .logits import process_logits
+from .low_rank import add_low_rank
 from .prefix import add_prefixes, prefix_tiling
 from .recurrent import delta_extend, delta_step, gate_heads
 from .sampling import report_logprobs, sample, verify
@@ -24,6 +25,7 @@ from .sampling import report_logprobs, sample, verify
 __all__ = [
     "activate",
     "activated_linear",
+    "add_low_rank",
     "add_norm",
     "add_prefixes",
     "attend_in_part",

@@ -8,6 +8,7 @@ from .eviction.scoring import blend_scores, total_keys, weigh_keys
 from .layers.experts import mix_experts
 from .layers.latent import rotate_and_cache_row
 from .layers.linear import activated_linear, linear, linear_in_parts
+from .layers.low_rank import add_low_rank
 from .layers.matrix import prepare_linear
 from .layers.pointwise import activate, add_norm
 from .layers.rope import rotate_and_cache
@@ -26,6 +27,7 @@ from .selection.indexer import score_tokens, top_tokens
 __all__ = [
     "activate",
     "activated_linear",
+    "add_low_rank",
     "add_norm",
     "add_prefixes",
     "attend_in_part",
