@@ -35,6 +35,11 @@ SHARED: dict[str, Any] = {
     "tensor_parallel_size": _flag(
         int, "Split the model over this many devices.", "--tensor-parallel-size", "-tp", metavar="N"
     ),
+    "lora": _flag(
+        list[str],
+        "A PEFT adapter for all rows, or one of several that a row's lora_name chooses.",
+        metavar="[NAME=]PATH",
+    ),
     "trust_remote_code": _flag(bool, "Accepted, but no code is ever run.", "--trust-remote-code"),
     # Mode
     "sparse": _flag(bool, "Read a part of the cache at long context.", "--sparse"),

@@ -47,5 +47,6 @@ class Batch:
 
     tokens: Tensor  # [T] int32
     positions: Tensor  # [T] int32, place in the text
+    adapters: Tensor  # [T] int32, the number of each token's LoRA adapter
     logit_rows: Tensor  # [R] int32, rows that need logits; none when only rectifying
     cache: CacheAccess

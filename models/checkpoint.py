@@ -28,12 +28,16 @@ DOWNLOAD_THREADS = 8
 
 class Checkpoint:
     def __init__(
-        self, name: str, revision: str | None = None, overrides: dict[str, Any] | None = None
+        self,
+        name: str,
+        revision: str | None = None,
+        overrides: dict[str, Any] | None = None,
+        config_file: str = "config.json",
     ) -> None:
         """overrides: laid over config.json"""
         self.name = name
         self.revision = revision
-        self._overrides = overrides
+        self._overrides, self._config_file = overrides, config_file
         self._folder = Path(name).expanduser()
 
     @property
@@ -100,7 +104,13 @@ class Checkpoint:
             return None
         from .hub import Snapshot  # slow to import, and a folder needs none of it
 
-        return Snapshot(self.name, self.revision)
+        return Snapshot(self.name, self.revision, self._config_file)
+
+
+def name_and_revision(given: str) -> tuple[str, str | None]:
+    """Of a folder, or of a hub name that may end in @revision."""
+    name, _, revision = given.partition("@")
+    return (given, None) if Path(given).expanduser().is_dir() else (name, revision or None)
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

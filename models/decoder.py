@@ -47,7 +47,7 @@ class Decoder:
         self.config = config.of_one_rank(self.ranks.size)
         self.vocabulary = Vocabulary(load)
         self.device: torch.device = self.vocabulary.embedding.device
-        self.dtype = load.dtype
+        self.dtype, self.lora = load.dtype, load.lora
         ropes = dict.fromkeys(mixer.rope for mixer in config.mixers if mixer.rope)
         self._rotations = {rope: rope.table(config.context, self.device) for rope in ropes}
         self._positions = None
@@ -70,6 +70,7 @@ class Decoder:
     def forward(self, batch: Batch) -> Tensor | None:
         """Extend the cache; return final states [R, hidden], or None if no row needs logits."""
         positions = batch.positions
+        self.lora.choose(batch.adapters)
         residual = self.vocabulary.embed(batch.tokens)
         if self._positions is not None:
             residual += self._positions.index_select(0, positions)
@@ -86,6 +87,7 @@ class Decoder:
             if is_last:
                 attended = attended.index_select(0, batch.logit_rows)
                 residual = residual.index_select(0, batch.logit_rows)
+                self.lora.choose(batch.adapters, batch.logit_rows)
             update = self._after_mixer(layer, residual, attended)
             update_norm = layer.mlp_output_norm
         return self._add_norm(residual, update, self._final_norm, update_norm)

@@ -27,15 +27,15 @@ log = logging.getLogger("sparsegen")
 class Snapshot:
     """A file counts as absent if the hub says so, or if there is no hub to ask from the start."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
-        self._name = name
+    def __init__(self, name: str, revision: str | None, config_file: str = "config.json") -> None:
+        self._name, self._config_file = name, config_file
         self._is_offline = self._must_use_cache(revision)
         # Fetched by the revision's name, so that the cache can resolve that name offline.
-        config = self._fetch("config.json", revision)
+        config = self._fetch(config_file, revision)
         if config is None:
             where = "the cache, and the hub is not in use" if self._is_offline else "the hub"
             raise CheckpointError(
-                f"it is no folder, and its config.json is not in {where}; "
+                f"it is no folder, and its {config_file} is not in {where}; "
                 "check the name, the revision and the network"
             )
         self.commit = config.parent.name
@@ -52,8 +52,8 @@ class Snapshot:
     def _must_use_cache(self, revision: str | None) -> bool:
         """Whether the machine is offline: by choice, or with the model and no connection."""
         try:
-            if hub.try_to_load_from_cache(self._name, "config.json", revision=revision):
-                url = hub.hf_hub_url(self._name, "config.json", revision=revision)
+            if hub.try_to_load_from_cache(self._name, self._config_file, revision=revision):
+                url = hub.hf_hub_url(self._name, self._config_file, revision=revision)
                 hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except NO_CONNECTION:
             log.warning("the hub cannot be reached; using the cached files of %s", self._name)

@@ -1,7 +1,9 @@
 """Everything that is loaded from a checkpoint, as one object."""
 
-from collections.abc import Container
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Self
 
 import torch
@@ -11,6 +13,8 @@ from .checkpoint import Checkpoint
 from .config import DecoderConfig
 from .decoder import Decoder
 from .families import parse_config, text_config
+from .lora.adapter import Adapters
+from .lora.applying import lora_for
 from .names import Names
 from .ranks import ALONE, Ranks
 from .tokenizer import Tokenizer
@@ -36,6 +40,7 @@ class Outline:
     generation_config: dict[str, Any]
     # Ids that may be sampled: embeddings are often padded past the tokenizer's last.
     vocabulary: int
+    adapters: Adapters = field(default=Adapters(), kw_only=True)
 
     @staticmethod
     def read(checkpoint: Checkpoint, device: torch.device, dtype: str) -> "Outline":
@@ -87,17 +92,30 @@ class Model(Outline):
         else:
             tensors = RandomTensors(device)
         weights = running_format(outline.stored_format, quantization)
-        decoder = Decoder(Loader(config, names, tensors, weights, kernels, outline.dtype, ranks))
+        lora = lora_for(outline.adapters, config, names, weights, device)
+        load = Loader(config, names, tensors, weights, kernels, outline.dtype, ranks, lora)
+        decoder = Decoder(load)
         return cls(**vars(replace(outline, config=decoder.config)), decoder=decoder, whole=outline)
 
-    def refill(self, tensors: Tensors, names: Container[str]) -> None:
-        """Load the tensors of these names again, in place. They must have been checked."""
+    def refill(
+        self,
+        tensors: Tensors,
+        names: Container[str],
+        writing: Callable[[object], AbstractContextManager[None]],
+    ) -> None:
+        """Load the tensors of these names again, in place. They must have been checked.
+
+        writing: is entered for each tensor or product while it is written
+        """
         decoder = self.decoder
-        how = decoder.format, decoder.kernels, self.dtype, decoder.ranks
+        how = decoder.format, decoder.kernels, self.dtype, decoder.ranks, decoder.lora
         load = Loader(self.whole.config, self.names, tensors, *how)
-        for entries, refill in decoder.destinations.each:
-            if entries[0].name in names:
-                refill(load)
+        given = (each for each in decoder.destinations.each if each.entries[0].name in names)
+        for _, run in groupby(given, lambda each: id(each.target)):
+            fused = list(run)
+            with writing(fused[0].target):
+                for destination in fused:
+                    destination.refill(load)
 
 
 def _choose_dtype(asked: str, config: dict[str, Any], device: torch.device) -> torch.dtype:

@@ -25,6 +25,7 @@ class Destination(NamedTuple):
     """Memory on the device. Its entries are needed together, as codes are with their scales."""
 
     entries: tuple[Entry, ...]
+    target: object  # the tensor or the product that holds it
     refill: Callable[["Loader"], None]  # reads them as at load, and writes in place
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from ...kernels.backend import Kernels
 from ...kernels.layout import Norm
 from ..config import DecoderConfig
+from ..lora.applying import NO_LORA, Lora
 from ..names import Names
 from ..ranks import ALONE, Ranks
 from .destinations import Destination, Destinations, Entry, NotedTensors
@@ -47,8 +48,12 @@ class Projection(NamedTuple):
     """One module of a checkpoint, waiting to be `fused`."""
 
     weight: Reading[Weight]
-    outputs: int
+    shard: Shard
     bias: Reading[Tensor] | None = None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.shard.rows)
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class Loader:
     kernels: Kernels
     dtype: torch.dtype
     ranks: Ranks = ALONE
+    lora: Lora = NO_LORA
     destinations: Destinations = field(default_factory=Destinations)
 
     def vector(self, name: str, width: int, dtype: torch.dtype | None = None) -> Reading[Tensor]:
@@ -99,7 +105,9 @@ class Loader:
     ) -> Reading[Tensor]:
         """A matrix, or these rows of it, that is never kept quantised."""
         shard, dtype = _shard(module, outputs, inputs, rows, None), dtype or self.dtype
-        stored = self._reading(lambda load: load.format.read(load.tensors, shard, dtype))
+        stored = self._reading(
+            lambda load: load.lora.merged(load.format.read(load.tensors, shard, dtype), shard)
+        )
         return stored.then(lambda weight: weight.unpacked(dtype))
 
     def plain(
@@ -117,14 +125,14 @@ class Loader:
         """The parts end to end, as a tensor that updates reach. A single one is not copied."""
         whole = parts[0].value if len(parts) == 1 else torch.cat([part.value for part in parts])
         for part, rows in zip(parts, _runs(len(part.value) for part in parts), strict=True):
-            self._note(part, partial(whole.__setitem__, rows))
+            self._note(part, whole, partial(whole.__setitem__, rows))
         return whole
 
     def product(self, matrix: Reading[Tensor]) -> Product:
         """It shares the matrix's memory, unless the kernels have a layout of their own."""
         weight = matrix.then(PlainWeight)
         product = weight.value.product(self.kernels, None)
-        self._note(weight, partial(product.overwrite, slice(None)))
+        self._note(weight, product, partial(product.overwrite, slice(None)))
         return product
 
     def projection(
@@ -144,7 +152,7 @@ class Loader:
             bias = self._reading(lambda load: load.tensors.read(name, (outputs,), load.dtype, part))
             if columns is not None and self.ranks.rank:
                 bias = bias.then(Tensor.zero_)  # the ranks' outputs are summed
-        return Projection(weight, len(shard.rows), bias)
+        return Projection(weight, shard, bias)
 
     def channels(self, width: int) -> range:
         """This rank's share of an MLP."""
@@ -175,13 +183,15 @@ class Loader:
         runs, held_bias = _runs(part.outputs for part in parts), product.layer.bias
         places = runs if order is None else [order.argsort()[run] for run in runs]
         for part, weight, rows in zip(parts, weights, places, strict=True):
-            self._note(weight, partial(product.overwrite, rows))
+            self._note(weight, product, partial(product.overwrite, rows))
             if part.bias and held_bias is not None:
-                self._note(part.bias, partial(held_bias.__setitem__, rows))
-        return product
+                self._note(part.bias, product, partial(held_bias.__setitem__, rows))
+        shards = [part.shard for part in parts]
+        return product if experts else self.lora.attached(product, shards, order, dtype)
 
     def warn_of_unused(self) -> None:
         """Once all is loaded. Such tensors may belong to mathematics that the family lacks."""
+        self.lora.refuse_unused(len(self.config.layers))
         self.destinations.unused = unused = self.tensors.unused(len(self.config.layers))
         if self.ranks.rank == 0 and unused:
             log.warning(
@@ -195,16 +205,17 @@ class Loader:
             weight = PlainWeight(stored.unpacked(self.dtype).T)
         else:
             weight = self.format.read(self.tensors, shard, self.dtype)
-        return self.format.converted(weight, shard, self.ranks)
+        return self.format.converted(self.lora.merged(weight, shard), shard, self.ranks)
 
     def _reading(self, read: Callable[["Loader"], T]) -> Reading[T]:
         noted = NotedTensors(self.tensors)
         value = read(replace(self, tensors=noted))
         return Reading(value, tuple(noted.entries), read)
 
-    def _note(self, reading: Reading[U], write: Callable[[U], None]) -> None:
+    def _note(self, reading: Reading[U], target: object, write: Callable[[U], None]) -> None:
         again = reading.again
-        self.destinations.each.append(Destination(reading.entries, lambda load: write(again(load))))
+        destination = Destination(reading.entries, target, lambda load: write(again(load)))
+        self.destinations.each.append(destination)
 
 
 def _runs(lengths: Iterable[int]) -> list[slice]:

@@ -160,7 +160,7 @@ class NamedTensors(Tensors):
 
 class StoredTensors(NamedTensors):
     def __init__(self, files: Sequence[Path], names: Names, device: torch.device) -> None:
-        super().__init__((offer for path in files for offer in _offers_in(path)), names, device)
+        super().__init__((offer for path in files for offer in offers_in(path)), names, device)
 
 
 class RandomTensors(Tensors):
@@ -191,7 +191,7 @@ def some_of(names: list[str]) -> str:
     return ", ".join(names[:NAMED_TENSORS]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _offers_in(path: Path) -> Iterator[Offer]:
+def offers_in(path: Path) -> Iterator[Offer]:
     try:
         file = safe_open(path, "pt")
     except SafetensorError as error:

@@ -56,7 +56,7 @@ def checked_manifest(tensors: NamedTensors, destinations: Destinations, layers: 
     for alias, name in destinations.aliases.items():
         tensors.tie(alias, name)
     manifest, absent = {}, []
-    for entries, _ in destinations.each:
+    for entries, *_ in destinations.each:
         found = {entry.name: dtype for entry in entries if (dtype := _checked(entry, tensors))}
         missing = [entry.name for entry in entries if entry.name not in found]
         if found and missing:

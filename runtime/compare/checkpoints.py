@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from ...models.checkpoint import name_and_revision
 from ...models.model import Outline
 from ...models.tokenizer import Tokenizer
 from ..config.options import Options
@@ -47,9 +48,7 @@ def _settled(modes: list[Options], outline: Outline) -> list[Options]:
 
 def _arms_of_other(given: str, label: str, reference: Outline, modes: list[Options]) -> list[Arm]:
     """Raises what it can now, and not once the reference has been run."""
-    name, revision = given, None
-    if "@" in given and not Path(given).expanduser().is_dir():
-        name, _, revision = given.partition("@")
+    name, revision = name_and_revision(given)
     other = read_outline(name, replace(modes[0].placement, revision=revision))
     max_len = modes[0].capacity.max_model_len or reference.config.context
     if cause := _mismatch(reference, other, max_len):

@@ -48,7 +48,9 @@ class Comparison:
         self._dense = self._run_dense(engine)
 
         scripts = [
-            Script(result.line, case.prompt, case.reference or result.token_ids)
+            Script(
+                result.line, case.prompt, case.reference or result.token_ids, case.request.lora_name
+            )
             for case, result in zip(self._cases, self._dense.results, strict=True)
         ]
         if not any(script.fed for script in scripts):

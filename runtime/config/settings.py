@@ -181,6 +181,8 @@ class Placement(Settings, frozen=True):
     quantization: Literal["fp8"] | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
+    # By name. The one with an empty name serves the rows that choose none.
+    lora: Annotated[dict[str, str], Meta(max_length=256)] = {}
 
     @property
     def precision(self) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """Other ways to write a setting: vLLM's, shorthands for a constraint, and NumPy's numbers."""
 
+import re
+from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -8,6 +11,7 @@ from ..errors import SetupError, log
 
 DTYPES = {"half": "float16", "float": "float32"}
 CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choice": "choice"}
+NAMED_ADAPTER = re.compile(r"([^=/]+)=(.*)", re.DOTALL)
 SPELLINGS = {
     *CONSTRAINTS,
     "enable_prefix_caching",
@@ -30,6 +34,8 @@ def usual_settings(given: dict[str, Any]) -> dict[str, Any]:
         settings["prefix_caching"] = False
     if isinstance(dtype := settings.get("dtype"), str):
         settings["dtype"] = DTYPES.get(dtype, dtype)
+    if "lora" in settings:
+        settings["lora"] = _adapters(settings["lora"])
     for name in ("json_schema", "tools", "hf_overrides"):
         if isinstance(settings.get(name), str):
             settings[name] = _decoded(name, settings[name])
@@ -54,6 +60,24 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {plain(key): plain(item) for key, item in value.items()}
     return value
+
+
+def _adapters(given: Any) -> dict[Any, Any]:
+    """From a mapping of names to paths, or from one or more of PATH and NAME=PATH."""
+    listed = given if isinstance(given, list | tuple) else [given]
+    adapters = {}
+    for name, path in given.items() if isinstance(given, dict) else map(_named, listed):
+        if name in adapters:
+            which = f"are named {name!r}" if name else "have no name"
+            raise SetupError(f"two adapters {which}; give each as --lora NAME=PATH")
+        adapters[name] = fspath(path) if isinstance(path, PathLike) else path
+    return adapters
+
+
+def _named(given: Any) -> tuple[str, Any]:
+    named = NAMED_ADAPTER.fullmatch(given) if isinstance(given, str) else None
+    # Trainers name folders like lr=1e-4.
+    return (named[1].strip(), named[2]) if named and not Path(given).is_dir() else ("", given)
 
 
 def _decoded(name: str, text: str) -> Any:

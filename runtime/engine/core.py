@@ -16,12 +16,15 @@ from ..parallel.ranks.group import RankGroup, together
 from ..requests.fields import Asked
 from ..requests.intake import Intake, NoRow
 from ..requests.rows import Request, Result
+from ..scheduler.cache_manager import CacheManager, RowRoom
 from ..scheduler.scheduler import Scheduler
 from ..worker.devices import describe, device_failures, peak_memory
+from ..worker.runner import Runner
 from .assembly import Blueprint
 from .completing import sampling_of_call, without_lines
 from .loading import check_ranks, load_weights, read_outline
 from .loop import EngineLoop
+from .residence import Residence
 from .stats import Stats
 from .updating import NewWeights, check_update, write_update
 
@@ -30,7 +33,9 @@ WARM_UP_PROMPT = 64
 
 
 class Engine:
-    """Its public parts: `load`, `generate`, `complete`, `update_weights`, `stats` and `close`."""
+    """Its public parts are `load`, `generate`, `complete`, `stats` and `close`, and for trainers
+    `update_weights`, `sleep` and `wake`.
+    """
 
     def __init__(self, model: Model, options: Options, load_s: float = 0.0) -> None:
         began = time.perf_counter()
@@ -41,10 +46,9 @@ class Engine:
         blueprint = Blueprint(model, options, self.max_len)
         self.mode, self._limits = blueprint.mode, blueprint.limits
         with together(model.decoder.ranks, "start", options, self.max_len):
-            self.cache, self.runner = blueprint.build(model)
+            self._residence = Residence(model, blueprint)
         if self.mode.warning:
             log.warning("%s", self.mode.warning)
-        self.row_room = self.mode.row_room(self.cache)
         self._load_s = load_s + time.perf_counter() - began
         self._is_busy = False
         self._call_seeds = random.Random(options.sampling.get("seed"))
@@ -70,8 +74,8 @@ class Engine:
         A text stands for a prompt, and a dict for a row of a file.
         """
         self._check_idle()
-        self._is_busy = True
         loop = self.start_loop(self.plan(requests))
+        self._is_busy = True
         with device_failures():
             try:
                 yield from loop.run()
@@ -102,9 +106,23 @@ class Engine:
         """
         self._check_idle()
         manifest, source = check_update(self.model, tensors)
-        self.cache.pool.clear()  # first, since the writing may be interrupted
+        if not self._residence.is_asleep:
+            self.cache.pool.clear()  # first, since the writing may be interrupted
         with together(self.model.decoder.ranks, "update", manifest):
-            write_update(self.model, manifest, source)
+            write_update(self._residence, manifest, source)
+
+    def sleep(self) -> None:
+        """Give the device's memory back. The weights wait on the host, and the cache is dropped."""
+        self._check_idle()
+        if not self._residence.is_asleep:
+            with together(self.model.decoder.ranks, "sleep"):
+                self._residence.sleep()
+
+    def wake(self) -> None:
+        """Bring the weights back, and make a new cache of the memory that is free now."""
+        if self._residence.is_asleep:
+            with together(self.model.decoder.ranks, "wake"):
+                self._residence.wake()
 
     def close(self) -> None:
         """End any other tensor-parallel ranks now. They also end with the engine or the process."""
@@ -135,6 +153,21 @@ class Engine:
             preemptions=tally.preemptions,
             peak_memory_bytes=peak_memory(self.model.decoder.device),
         )
+
+    @property
+    def cache(self) -> CacheManager:
+        """Internal. Raises SetupError while it sleeps."""
+        return self._residence.parts.cache
+
+    @property
+    def runner(self) -> Runner:
+        """Internal."""
+        return self._residence.parts.runner
+
+    @property
+    def row_room(self) -> RowRoom:
+        """Internal."""
+        return self._residence.parts.row_room
 
     def plan(self, requests: Iterable[Asked]) -> Iterator[Request | Result]:
         """Internal. Numbers the requests, and orders them by prefix unless a file's have been."""
@@ -186,6 +219,7 @@ class Engine:
             "dtype": str(decoder.dtype).removeprefix("torch."),
             **options.placement.precision,
             **({"quantization": decoder.format.name} if decoder.format.name else {}),
+            **({"lora": options.placement.lora} if options.placement.lora else {}),
             **msgspec.structs.asdict(self.intake.sampling),
             **options.tuning,
             **({"tensor_parallel_size": ranks} if (ranks := decoder.ranks.size) > 1 else {}),

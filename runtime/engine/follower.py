@@ -20,10 +20,11 @@ from ..errors import SetupError, log
 from ..parallel.ranks.process_group import join_group
 from ..scheduler.plan import Plan
 from ..worker.devices import device_failures
-from ..worker.runner import PendingStep
+from ..worker.runner import PendingStep, Runner
 from ..worker.shape import Ints
 from .assembly import Blueprint
 from .loading import load_share
+from .residence import Residence
 from .updating import write_update
 
 
@@ -42,12 +43,23 @@ class Follower:
         self._model = load_share(outline, placement, self._ranks, self._device)
 
     def start(self, options: Options, max_len: int) -> None:
-        vars(self).pop("_runner", None)  # its cache makes way for the new one
-        _, self._runner = Blueprint(self._model, options, max_len).build(self._model)
+        vars(self).pop("_residence", None)  # its cache makes way for the new one
+        self._residence = Residence(self._model, Blueprint(self._model, options, max_len))
         self._pending = deque[PendingStep]()
 
+    @property
+    def _runner(self) -> Runner:
+        return self._residence.parts.runner
+
+    def sleep(self) -> None:
+        self._pending.clear()
+        self._residence.sleep()
+
+    def wake(self) -> None:
+        self._residence.wake()
+
     def update(self, manifest: Manifest) -> None:
-        write_update(self._model, manifest)
+        write_update(self._residence, manifest)
 
     def launch(self, plan: Plan) -> None:
         if len(self._pending) == 2 and (wait := self._pending.popleft().wait):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..errors import SetupError
+from ..requests.adapters import adapter_number
 from ..requests.ordering import PlannedRequest
 from ..requests.rows import Request
 from ..scheduler.plan import Draw
@@ -18,6 +19,7 @@ class Script(NamedTuple):
     line: int
     prompt: list[int]
     fed: list[int]
+    lora_name: str | None = None
 
 
 def forced_states(engine: Engine, scripts: list[Script]) -> Iterator[tuple[list[int], Tensor]]:
@@ -29,7 +31,10 @@ def forced_states(engine: Engine, scripts: list[Script]) -> Iterator[tuple[list[
     scheduler, runner, room = engine.new_scheduler(), engine.runner, engine.row_room
     unfinished: dict[Sequence, tuple[Script, int]] = {}
     firsts = list(accumulate((len(script.fed) for script in scripts), initial=0))
-    requests = (Request(prompt_token_ids=each.prompt, max_tokens=len(each.fed)) for each in scripts)
+    requests = (
+        Request(prompt_token_ids=each.prompt, max_tokens=len(each.fed), lora_name=each.lora_name)
+        for each in scripts
+    )
     for request in engine.plan(requests):  # so that each is read as it would be in a job
         assert isinstance(request, PlannedRequest) and request.line
         script, first = scripts[request.line - 1], firsts[request.line - 1]
@@ -37,6 +42,7 @@ def forced_states(engine: Engine, scripts: list[Script]) -> Iterator[tuple[list[
             continue
         sequence = Sequence(list(script.prompt), len(script.prompt) + len(script.fed), Draw())
         sequence.outlook = request.outlook
+        sequence.adapter = adapter_number(script.lora_name, engine.model)
         if sequence.limit - 1 > room.tokens and room.outgrowing_prompt is None:
             raise SetupError(
                 f"line {script.line} and its reference take {sequence.limit:,} tokens, but the "

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from ...models.checkpoint import Checkpoint
 from ...models.config import DecoderConfig
 from ...models.errors import CheckpointError
+from ...models.lora.adapter import Adapter, Adapters
 from ...models.model import Model, Outline
 from ...models.ranks import ALONE, Ranks
 from ..config.settings import Placement
@@ -47,9 +49,18 @@ def read_outline(
     device = device or choose_device(placement.device)
     with checkpoint_failures(name):
         if shape is not None:
-            return Outline.of_shape(name, shape | placement.hf_overrides, device, placement.dtype)
-        checkpoint = Checkpoint(name, placement.revision, placement.hf_overrides)
-        return Outline.read(checkpoint, device, placement.dtype)
+            outline = Outline.of_shape(
+                name, shape | placement.hf_overrides, device, placement.dtype
+            )
+        else:
+            checkpoint = Checkpoint(name, placement.revision, placement.hf_overrides)
+            outline = Outline.read(checkpoint, device, placement.dtype)
+    return replace(outline, adapters=Adapters(starmap(_read_adapter, placement.lora.items())))
+
+
+def _read_adapter(name: str, source: str) -> Adapter:
+    with checkpoint_failures(f"the adapter {source}"):
+        return Adapter.read(name, source)
 
 
 def check_ranks(config: DecoderConfig, ranks: int) -> None:

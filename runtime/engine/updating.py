@@ -17,7 +17,8 @@ from ...models.weights.update import (
     checked_manifest,
 )
 from ..errors import SetupError
-from ..worker.devices import device_failures
+from ..worker.devices import await_device, device_failures, release_memory
+from .residence import Residence
 
 NewWeights = Pairs | str | PathLike[str]
 
@@ -32,21 +33,24 @@ def check_update(model: Model, given: NewWeights) -> tuple[Manifest, Tensors]:
         raise SetupError(f"cannot update the weights, and none has changed: {error}") from None
 
 
-def write_update(model: Model, manifest: Manifest, source: Tensors | None = None) -> None:
+def write_update(residence: Residence, manifest: Manifest, source: Tensors | None = None) -> None:
     """All ranks call this together. source: on rank 0 only"""
+    model = residence.model
     ranks, device = model.decoder.ranks, model.device
     if source is None or ranks.size > 1:
         source = BroadcastTensors(manifest, source, ranks, device)
     with device_failures(), torch.inference_mode():
-        _await_device(device)  # steps run on a stream of their own
+        await_device(device)
         try:
-            model.refill(source, manifest)
+            model.refill(source, manifest, residence.writing)
         except torch.OutOfMemoryError:
             raise SetupError(
                 "the GPU ran out of memory with only some of the weights updated; free some of "
                 "it and update them again, or lower --gpu-memory-utilization"
             ) from None
-        _await_device(device)
+        await_device(device)
+        if residence.is_asleep:
+            release_memory()
         ranks.least(0, device)  # so that another rank's failure is raised by this call
 
 
@@ -56,8 +60,3 @@ def _opened(model: Model, given: NewWeights) -> NamedTensors:
     if not Path(given).expanduser().is_dir():
         raise CheckpointError(f"{given} is not a folder")
     return StoredTensors(Checkpoint(str(Path(given))).weight_files(), model.names, model.device)
-
-
-def _await_device(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

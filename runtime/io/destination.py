@@ -14,7 +14,7 @@ from .progress import Progress
 from .writers import Results, check_ending, writer_for
 from .writing import check_writable, replacing, write_json, writing_to
 
-BY_CONTENT = {"input": "the input's rows", "model": "the model's files"}
+BY_CONTENT = {"input": "the input's rows", "model": "the model's files", "lora": "the adapters"}
 OF_INPUT = frozenset(["input", "limit"])
 REVISING = "--extend runs added rows, and --retry-failed corrected ones"
 

@@ -13,7 +13,8 @@ class Copied(NamedTuple):
 _LIFT = Copied("move its fields up beside the prompt")
 _SCHEMA = Copied("for JSON, give a schema in response_format")
 _PATTERN = Copied("give it in structured_outputs, or pass --regex")
-_ADAPTER = Copied("merge the adapter into the checkpoint, and pass that with -m")
+_ADAPTER = Copied("pass --lora NAME=PATH, and give the row that NAME as its lora_name")
+_TAKEN_FOR_DATA = Copied("a table, --template and a job begun by 0.1.0 take it for data")
 _TOOLS = Copied("give tools, and with them tool_choice", "none")
 _TEXT_ONLY = Copied("only text and token ids can be fed")
 _TOKEN_IDS = Copied("a plain row's result has token_ids, and top_logprobs has each token_id", False)
@@ -55,7 +56,7 @@ COPIED: dict[str, Copied] = {
     "reasoning_effort": Copied("pass --reasoning-effort, or put it in chat_template_kwargs"),
     "separate_reasoning": Copied("pass --reasoning-parser auto", False),
     # Adapters
-    "lora_name": _ADAPTER,
+    "lora_name": _TAKEN_FOR_DATA,
     "lora_path": _ADAPTER,
     "lora_request": _ADAPTER,
     # Sampling
@@ -87,7 +88,7 @@ COPIED: dict[str, Copied] = {
     "return_sampling_mask": _NO_INTERNALS,
     "return_token_ids": _TOKEN_IDS,
     "return_tokens_as_token_ids": _TOKEN_IDS,
-    "score_continuations": Copied("a table, --template and a job begun by 0.1.0 take it for data"),
+    "score_continuations": _TAKEN_FOR_DATA,
     "spaces_between_special_tokens": Copied("none are ever added", True),
     "top_logprobs_num": Copied("name it logprobs", 0),
 }

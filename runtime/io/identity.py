@@ -25,6 +25,7 @@ def identify(source: Source, outline: "Outline", fingerprint: str, options: Opti
         "input": source.digest,
         "model": fingerprint,
         "hf_overrides": options.placement.hf_overrides,
+        "lora": outline.adapters.fingerprints,
         "limit": source.limit if source.is_cut_short else None,
         "shard": source.shard and str(source.shard),
         **vars(source.reading),
@@ -53,6 +54,6 @@ def changed_settings(stored: Identity, identity: Identity) -> dict[str, Any]:
     """With their stored values. One that only one side has is of another mode, or is newer."""
     # A job that says nothing of FP8, of a shard or of a newer option was run without it.
     usual = {name: value for name, value in asdict(Sampling()).items() if name != "date"}
-    unset = {"shard": None, "template": None, "hf_overrides": {}}
+    unset = {"shard": None, "template": None, "hf_overrides": {}, "lora": {}}
     stored = usual | Placement().precision | unset | stored
     return {name: value for name, value in stored.items() if identity.get(name, value) != value}

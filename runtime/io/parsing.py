@@ -111,7 +111,7 @@ def _usual_request(
     are_plain = isinstance(most, int | None) and isinstance(n, int | None)
     if not (are_plain and OTHER_LENGTHS.isdisjoint(options)):
         return None
-    request = Request(max_tokens=most, n=n)
+    request = Request(max_tokens=most, n=n, lora_name=options.get("lora_name"))
     if text is None and reading.prompt_field == "prompt" and not reading.system:
         request.messages = fields.get("messages")
         request.prompt_token_ids = fields.get("prompt_token_ids")

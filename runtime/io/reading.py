@@ -30,7 +30,7 @@ def parse_row(
 ) -> list[Parsed]:
     """One for each of its prompts, or one that says why it cannot run."""
     if has_options and is_call(row, reading):
-        return _parse_call(line, row, replace(reading, prompt_field="prompt"), dialect.body)
+        return _parse_call(line, row, replace(reading, prompt_field="prompt"), dialect)
     names = dialect.row_with_tools if row.get("tools") else dialect.row
     known, refused = names if has_options else NO_OPTIONS
     request, fields = _split(line, row, known | {reading.prompt_field})
@@ -56,10 +56,12 @@ def lacks_prompt(fields: list[str], reading: Reading) -> str:
     return f"{found}, but no {reading.prompt_field}; name the prompt's field with --prompt-field"
 
 
-def _parse_call(line: int, row: dict[str, Any], reading: Reading, names: Names) -> list[Parsed]:
-    call, bare = Call.of(row), Request(line=line)
+def _parse_call(line: int, row: dict[str, Any], reading: Reading, dialect: Dialect) -> list[Parsed]:
+    call, bare, names = Call.of(row), Request(line=line), dialect.body
     try:
         bare, fields = _split(line, body_of(row), names.options)
+        if call.model in dialect.adapters:
+            fields["lora_name"] = fields.get("lora_name") or call.model
         echoes = not call.is_chat and is_same(fields.get("echo"), True)
         if echoes:
             del fields["echo"]

@@ -83,7 +83,9 @@ class RowWarnings:
                     f"a Batch body with no {name} gets {getattr(job.sampling, name):g}, whereas "
                     f"{others}; pass --{name.replace('_', '-')} to choose",
                 )
-        if call.model and "model" not in self._given and _stem(call.model) != _stem(job.model):
+        if "model" in self._given or call.model in (None, "", request.lora_name):
+            return
+        if _stem(str(call.model)) != _stem(job.model):
             self._warn(
                 "model",
                 request,

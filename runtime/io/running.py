@@ -182,7 +182,8 @@ def _with_date(options: Options, day: str) -> Options:
 
 
 def _dialect(options: Options) -> Dialect:
-    return WITH_TOOLS if options.sampling.get("tools") else USUAL
+    dialect = WITH_TOOLS if options.sampling.get("tools") else USUAL
+    return dialect._replace(adapters=frozenset(options.placement.lora))
 
 
 def _warnings(job: Job, outline: Outline) -> RowWarnings:

@@ -57,6 +57,7 @@ class Dialect(NamedTuple):
     row: Names
     row_with_tools: Names
     body: Names  # of a Batch line
+    adapters: frozenset[str] = frozenset()  # that a body's `model` may name, as in vLLM
 
 
 _ALL = FIELDS.union(LENGTH_FIELDS, GUIDED_FIELDS, REFUSED, ["top_logprobs"])
@@ -69,7 +70,7 @@ WITH_TOOLS = USUAL._replace(row=USUAL.row_with_tools)  # of a job that gives all
 
 # A job that was begun in format 1 reads its rows to the end as it did then.
 _DATA_THEN = {
-    *("thinking_token_budget", "add_special_tokens", "truncation_side"),
+    *("thinking_token_budget", "add_special_tokens", "truncation_side", "lora_name"),
     *("return_prompt_token_ids", "parallel_tool_calls", "chat_template", "score_continuations"),
 }
 _REFUSED_THEN = dict.fromkeys([*GUIDED_FIELDS, "structured_outputs"]) | {

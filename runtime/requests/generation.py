@@ -11,6 +11,7 @@ from ..errors import RowError
 from ..scheduler.cache_manager import RowRoom
 from ..scheduler.plan import Draw, LogitRules
 from ..scheduler.sequence import Outlook, Sequence
+from .adapters import adapter_number
 from .continuation import Continuation
 from .failures import row_error
 from .logprobs import Logprobs
@@ -66,6 +67,7 @@ class Generation:
         origin = (sampling.seed, request.line) if request.seed is None else request.seed
         outlook = request.outlook if isinstance(request, PlannedRequest) else Outlook()
         outlook = outlook._replace(shared=1 - (1 - outlook.shared) / sampling.n)
+        adapter = adapter_number(request.lora_name, outline)
         self.continuations = [
             Continuation(
                 Sequence(
@@ -77,6 +79,7 @@ class Generation:
                     logit_rules=logit_rules,
                     logprobs=sampling.logprobs,
                     prompt_logprobs=None if index else top_count,
+                    adapter=adapter,
                     kin=str(request.line).encode() if sampling.n > 1 else b"",
                     counts_hits=not index,
                     outlook=outlook,

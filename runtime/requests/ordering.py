@@ -72,7 +72,8 @@ class PrefixIndex:
     def add(self, request: Request | None) -> None:
         """None stands for a row that will not run."""
         prompt = memoryview(_prompt_bytes(request) if request else b"")
-        crc, adler, done, row = 0, 1, 0, len(self)
+        adapter = ascii(request and request.lora_name).encode()  # each has a cache of its own
+        crc, adler, done, row = zlib.crc32(adapter), 1, 0, len(self)
         for level, length in enumerate(LENGTHS):
             if length > len(prompt):
                 break

@@ -51,6 +51,7 @@ class Request(Struct, kw_only=True):
     skip_special_tokens: bool | None = None
     echo: bool | None = None
     return_prompt_token_ids: bool | None = None
+    lora_name: str | None = None
     score_continuations: list[str | list[int]] | None = None  # with them, nothing is generated
     meta: dict[str, Any] = {}
 

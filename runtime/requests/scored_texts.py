@@ -51,7 +51,7 @@ class ScoredTexts:
         else:  # the continuations are whole texts, and may take many windows
             prompt = [start_token(self._outline)]
         returns = sampling.return_prompt_token_ids
-        row = Scoring(request, prompt, continuations, self._max_len, returns, self._outline.dtype)
+        row = Scoring(request, prompt, continuations, self._max_len, returns, self._outline)
         longest, most = max(each.prompt for each in row.sequences), max(filter(None, room))
         if longest > most:
             raise RowError(

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ...kernels.layout import LEAST_LOGPROB
+from ...models.model import Outline
 from ..errors import RowError
 from ..scheduler.plan import Draw
 from ..scheduler.sequence import Outlook, Sequence
+from .adapters import adapter_number
 from .failures import non_finite_logits
 from .ordering import PlannedRequest
 from .rows import Request, Result, Score, result_of
@@ -47,10 +48,11 @@ class Scoring:
         continuations: list[list[int]],
         max_len: int,
         returns_prompt: bool,
-        dtype: torch.dtype,
+        outline: Outline,
     ) -> None:
         self.request, self.prompt = request, prompt
-        self._returns_prompt, self._dtype = returns_prompt, dtype
+        self._returns_prompt, self._dtype = returns_prompt, outline.dtype
+        self._adapter = adapter_number(request.lora_name, outline)
         self._scores = [Score(0.0, len(tokens), True) for tokens in continuations]
         self._passes: dict[Sequence, _Pass] = {}
         latest: dict[tuple[int, ...], _Pass] = {}
@@ -105,6 +107,7 @@ class Scoring:
             draw=Draw(),
             prompt_logprobs=1,  # the likeliest token tells `greedy`
             scored=len(fed) - count,
+            adapter=self._adapter,
             kin=str(request.line).encode(),
             counts_hits=not self._passes,
             outlook=request.outlook if isinstance(request, PlannedRequest) else Outlook(),

@@ -62,6 +62,7 @@ class Admission(NamedTuple):
     logprobs: int | None  # top logprobs to report beside each token's logprob
     tokens: list[int]  # all that it has so far
     prompt: int
+    adapter: int
 
 
 @dataclass(slots=True)

@@ -216,7 +216,8 @@ class Scheduler:
         self.tally.cached_prompt_tokens += prefix.tokens * sequence.counts_hits
         self.tally.peak_running_rows = max(self.tally.peak_running_rows, len(self._running))
         sampling = sequence.draw, sequence.logit_rules, sequence.logprobs
-        step.plan.admitted.append(Admission(slot, *sampling, sequence.tokens, sequence.prompt))
+        admission = Admission(slot, *sampling, sequence.tokens, sequence.prompt, sequence.adapter)
+        step.plan.admitted.append(admission)
 
     def _make_room(self, step: Step, sequence: Sequence) -> bool:
         """For its next token, at the cost of the youngest; false if that is the sequence itself."""

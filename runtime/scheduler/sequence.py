@@ -24,6 +24,7 @@ class Sequence:
     logit_rules: LogitRules | None = None
     logprobs: int | None = None  # top logprobs to report beside each token's logprob
     prompt_logprobs: int | None = None
+    adapter: int = 0  # the number of its LoRA adapter; 0 is the base model
     kin: bytes = b""  # the samples of one row, which share pages even without a prefix cache
     counts_hits: bool = True  # false if its prompt has been counted already
     outlook: Outlook = field(default_factory=Outlook)

@@ -41,6 +41,12 @@ def choose_kernels(backend: str, device: torch.device) -> Kernels:
     return Kernels("triton")
 
 
+def await_device(device: torch.device) -> None:
+    """All of its streams: steps run on one of their own."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def release_memory() -> None:
     """Give an earlier engine's cache back, or new weights are carved out of it and pin it all."""
     if torch.cuda.is_initialized():

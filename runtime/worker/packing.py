@@ -38,14 +38,15 @@ class RequestTable:
         self.sampling = np.zeros((slots, SAMPLING.size // 4), np.int32)
         self.wishes = np.zeros(slots, np.int32)
         self.top_logprobs = np.zeros(slots, np.int32)
+        self.adapters = np.zeros(slots, np.int32)
         self.sample_rows = np.zeros(slots, np.int32)  # in the last step that sampled for it
 
     def update(self, plan: Plan) -> None:
-        for slot, draw, rules, logprobs, *_ in plan.admitted:
+        for slot, draw, rules, logprobs, *_, adapter in plan.admitted:
             words = SAMPLING.pack(slot if rules else SCRATCH_SLOT, *draw)
             self.sampling[slot] = np.frombuffer(words, np.int32)
             self.wishes[slot] = LOGPROBS * (logprobs is not None)
-            self.top_logprobs[slot] = logprobs or 0
+            self.top_logprobs[slot], self.adapters[slot] = logprobs or 0, adapter
             if rules:
                 self.wishes[slot] |= PROCESSED | GUIDED * rules.is_guided
         for group, slot, pages in plan.page_tables:
@@ -114,6 +115,7 @@ class Packer:
         out.ids[:] = self.plan.tokens
         out.request_slots[:] = spans.request_slots.repeat(spans.counts)
         out.positions[:] = rows + (spans.ends - 1 - spans.last_rows).repeat(spans.counts)
+        out.adapters[:] = self.requests.adapters[out.request_slots]
         samples = sampled_at + self.requests.sample_rows[out.request_slots]
         out.sources[:] = np.where(out.ids == PENDING, samples, rows)
 

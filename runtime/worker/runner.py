@@ -178,7 +178,7 @@ class Runner:
             slots = np.unique([slot for _, slot, _ in plan.page_tables]).astype(np.int32)
             tables = self._upload(self._requests.pages.take(slots, axis=1))
             self.cache.tables[:, self._upload(slots)] = tables
-        for slot, _, rules, _, tokens, prompt in plan.admitted:
+        for slot, _, rules, _, tokens, prompt, _ in plan.admitted:
             if rules:
                 self._sampler.processor.admit(slot, rules, tokens, prompt)
 
@@ -200,7 +200,7 @@ class Runner:
         self.cache.tables.view(-1)[columns.writes.entries] = columns.writes.pages
         backends = self._stacks, self.recurrent
         access = PagedAccess(self.cache, *backends, columns, shape, scored_rows is not None)
-        batch = Batch(self._fed(tokens.sources), tokens.positions, rows, access)
+        batch = Batch(self._fed(tokens.sources), tokens.positions, tokens.adapters, rows, access)
         if (states := self._decoder.forward(batch)) is not None:
             self.states[: shape.logits] = states[: shape.logits]
         return states

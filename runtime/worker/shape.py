@@ -60,6 +60,7 @@ class TokenColumns(NamedTuple, Generic[Array]):
     sources: Array  # the place in the device's buffer that holds the id: its own, or a sample's
     positions: Array
     request_slots: Array
+    adapters: Array
 
 
 class WriteColumns(NamedTuple, Generic[Array]):

@@ -2,6 +2,8 @@
 
 import gc
 import time
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -9,6 +11,9 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+# cuBLAS keeps a workspace for good on each stream that it meets, so streams are used again.
+_SPARE_STREAMS = defaultdict[torch.device, list["torch.cuda.Stream"]](list)
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -46,7 +51,9 @@ class Immediate:
 class Queued:
     def __init__(self, device: torch.device) -> None:
         self.replays = 0
-        self._stream = torch.cuda.Stream(device)
+        spare = _SPARE_STREAMS[device]
+        self._stream = spare.pop() if spare else torch.cuda.Stream(device)
+        weakref.finalize(self, spare.append, self._stream)
         self._stream.wait_stream(torch.cuda.current_stream(device))
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         # Graphs run one at a time and keep nothing of their own, so all share one pool.

@@ -16,7 +16,7 @@ IGNORED = {
     "extra_body": ({"top_k": 1}, "up beside the prompt"),
     "json_schema": ('{"type": "object"}', "response_format"),
     "regex": ("a+", "structured_outputs"),
-    "lora_path": ("adapter", "-m"),
+    "lora_path": ("adapter", "--lora"),
     "reasoning_effort": ("low", "chat_template_kwargs"),
     "chat_template": ("{{ x }}", "--chat-template"),
 }

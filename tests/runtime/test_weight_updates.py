@@ -2,7 +2,7 @@
 
 import shutil
 import weakref
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from sparsegen.kernels.backend import Kernels
 from sparsegen.models.checkpoint import Checkpoint
 from sparsegen.models.model import Model, Outline
 from sparsegen.runtime import SetupError
-from sparsegen.runtime.engine.updating import check_update, write_update
+from sparsegen.runtime.engine.updating import check_update
 from support.checkpoints import CONFIGS, oracle
 from support.engines import THIN, generate, load, prompts
 from support.fp8 import save_block_scaled
@@ -42,7 +42,8 @@ def load_model(folder, backend="torch", quantization=None, dtype="float32"):
 
 
 def update(model, tensors):
-    write_update(model, *check_update(model, tensors))
+    manifest, source = check_update(model, tensors)
+    model.refill(source, manifest, lambda _: nullcontext())
 
 
 def held(part):

@@ -27,6 +27,7 @@ class ReplicaConfig(NamedTuple):
     threads: int | None = None
     exchange_s: float = LEAST_EXCHANGE_S  # between its replies
     timeouts: Timeouts = watchdog.TIMEOUTS
+    adapter_fingerprints: dict[str, str] = {}
 
     @classmethod
     def of(
@@ -37,8 +38,9 @@ class ReplicaConfig(NamedTuple):
         name = str(folder.resolve()) if folder.is_dir() else outline.name
         # A branch may move on the hub before a replica, or its replacement, has loaded.
         commit = outline.checkpoint.commit if outline.checkpoint else None
+        lora = {adapter.name: adapter.pinned_source for adapter in outline.adapters}
         placement = replace(
-            options.placement, device=outline.device.type, dtype=dtype, revision=commit
+            options.placement, device=outline.device.type, dtype=dtype, revision=commit, lora=lora
         )
         return cls(
             model=name,
@@ -48,6 +50,7 @@ class ReplicaConfig(NamedTuple):
             threads=cluster.threads,
             exchange_s=max(LEAST_EXCHANGE_S, cluster.replicas / MOST_EXCHANGES),
             timeouts=watchdog.TIMEOUTS,
+            adapter_fingerprints=outline.adapters.fingerprints,
         )
 
 

@@ -110,6 +110,8 @@ class Replica:
         with checkpoint_failures(config.model):
             if not outline.checkpoint or outline.checkpoint.fingerprint() != config.fingerprint:
                 raise SetupError(f"a replica's copy of {config.model} is not the driver's")
+        if outline.adapters.fingerprints != config.adapter_fingerprints:
+            raise SetupError("a replica's copies of the adapters are not the driver's")
         self._is_fetching = False
         model = load_weights(outline, options.placement)
         self._engine = Engine(model, options, time.perf_counter() - began)

@@ -1,0 +1,1 @@
+"""LoRA adapters (Hu et al., 2021), as PEFT saves them."""

@@ -1,0 +1,18 @@
+"""Which of the job's LoRA adapters a row runs with."""
+
+from ...models.model import Outline
+from ...models.weights.tensors import some_of
+from ..errors import RowError
+
+
+def adapter_number(lora_name: str | None, outline: Outline) -> int:
+    """Raises RowError for a name that the job does not have."""
+    numbers = outline.adapters.numbers
+    if (number := numbers.get(lora_name or "")) is not None:
+        return number
+    known = some_of([*filter(None, numbers)]) or "none"
+    raise RowError(
+        "invalid_request",
+        f"lora_name is {str(lora_name)[:80]!r}, but the job's named adapters are: {known}; "
+        "give it with --lora NAME=PATH",
+    )
