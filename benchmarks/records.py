@@ -19,6 +19,7 @@ from sparsegen.runtime.worker.devices import choose_device, describe
 
 RESULTS = Path(__file__).parent / "results"
 WHOLE_JOBS, STEP_TIMES = RESULTS / "whole-jobs.json", RESULTS / "step-times.json"
+TRAINER_CALLS = RESULTS / "trainer-calls.json"
 KEPT_STATS = (  # by the start of their names
     "steps",
     "graph_steps",
@@ -44,6 +45,7 @@ class Record(Struct, kw_only=True):
 class WholeJob(Record, kw_only=True):
     workload: str
     logprobs: int | None
+    adapters: int = 0
     seconds: float
     output_tokens: int
 
@@ -104,6 +106,11 @@ def circumstances(arguments: argparse.Namespace, *packages: str) -> dict[str, An
         "versions": {name: str(import_module(name).__version__) for name in packages},
         "commit": arguments.commit,
     }
+
+
+def short_name(given: str) -> str:
+    """Of a shape or a workload, which may be given as a file."""
+    return Path(given).name.removesuffix(".yaml")
 
 
 def kept_stats(stats: Stats) -> dict[str, int | float]:

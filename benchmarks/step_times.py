@@ -6,7 +6,6 @@ python benchmarks/step_times.py 7b --modes auto,dense
 import argparse
 import sys
 from itertools import product
-from pathlib import Path
 from statistics import mean
 
 import records
@@ -32,7 +31,7 @@ def time_steps(engine: Engine, mode: str, arguments: argparse.Namespace) -> None
         run_apart(engine, requests, WARM_UP_STEPS, random_cache=True)
         _, run = run_apart(engine, requests, STEPS, random_cache=True)
         result = records.StepTime(
-            shape=Path(arguments.shape).name.removesuffix(".yaml"),
+            shape=records.short_name(arguments.shape),
             mode=mode,
             context=context,
             rows=rows,

@@ -28,7 +28,8 @@ def job_label(job: WholeJob) -> str:
     is_named = job.workload.endswith(f"-{job.shape}")
     name = f"`{job.workload}`" if is_named else f"`{job.workload}` on {job.shape}"
     logprobs = None if job.logprobs is None else f"{job.logprobs} logprobs"
-    return ", ".join(filter(None, [name, job.quantization, logprobs]))
+    adapters = job.adapters and f"{job.adapters} adapters"
+    return ", ".join(filter(None, [name, job.quantization, logprobs, adapters]))
 
 
 def step_label(step: StepTime) -> str:

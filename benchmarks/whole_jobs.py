@@ -15,11 +15,13 @@ import time
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import records
 from msgspec.structs import replace
+from random_adapters import save_adapters
 
 from sparsegen.runtime import Engine, Request, SetupError
 from sparsegen.runtime.bench.runs import run_whole, warm_up
@@ -56,9 +58,17 @@ def draw_job(name: str, workload: Workload, vocabulary: int, logprobs: int | Non
     return Job(name, sampling, warm_ups, requests)
 
 
-def time_sparsegen(shape: str, jobs: list[Job], modes: list[Options]) -> Iterator[Timing]:
-    placement = modes[0].placement
-    model = load_weights(read_outline(shape, placement, read_shape(shape, CONTEXT)), placement)
+def time_sparsegen(
+    shape: str, jobs: list[Job], modes: list[Options], adapters: int
+) -> Iterator[Timing]:
+    config = read_shape(shape, CONTEXT)
+    with tempfile.TemporaryDirectory() as folder:
+        lora = save_adapters(config, adapters, Path(folder)) if adapters else {}
+        placement = replace(modes[0].placement, lora=lora)
+        model = load_weights(read_outline(shape, placement, config), placement)
+    for batch in (batch for job in jobs for batch in (*job.warm_ups, job.requests)):
+        for row, name in zip(batch, cycle(lora)):
+            row.lora_name = name
     for options in modes:
         engine = Engine(model, options)
         for job in jobs:
@@ -117,9 +127,10 @@ def record(timing: Timing, shape: str, arguments: argparse.Namespace) -> None:
     print(f"{job.name}, {mode}: {seconds:.2f} s, {tokens / seconds:,.0f} tok/s", stats, flush=True)
     result = records.WholeJob(
         workload=job.name,
-        shape=Path(shape).name.removesuffix(".yaml"),
+        shape=records.short_name(shape),
         mode=mode,
         logprobs=arguments.logprobs,
+        adapters=arguments.adapters,
         seconds=round(seconds, 3),
         output_tokens=tokens,
         stats=stats,
@@ -144,11 +155,14 @@ def main() -> None:
     parser.add_argument("workloads", nargs="+", metavar="WORKLOAD")
     parser.add_argument("--shape", help="in place of the workloads' own")
     parser.add_argument("--logprobs", type=int, metavar="K")
+    parser.add_argument("--adapters", type=int, default=0, help="of rank 16; rows take turns")
     arguments = records.parse_arguments(parser, records.WHOLE_JOBS, records.WholeJob, "auto")
     by_shape = read_by_shape(arguments.workloads, arguments.shape)
     if arguments.engine == "sparsegen":
         settings = CAPACITY | {"quantization": arguments.quantization}
         modes = [Options.for_job(mode, settings) for mode in arguments.modes]
+    elif arguments.adapters:
+        raise SetupError("--adapters is measured in sparsegen only")
     elif len(by_shape) > 1:  # vLLM is sure to give the device back only when its process ends
         for workloads in by_shape.values():
             others = set(arguments.workloads) - set(workloads)
@@ -162,9 +176,7 @@ def main() -> None:
     for shape, workloads in by_shape.items():
         vocabulary = read_shape(shape)["vocab_size"]
         jobs = [
-            draw_job(
-                Path(name).name.removesuffix(".yaml"), workload, vocabulary, arguments.logprobs
-            )
+            draw_job(records.short_name(name), workload, vocabulary, arguments.logprobs)
             for name, workload in workloads.items()
         ]
         gc.collect()
@@ -172,7 +184,7 @@ def main() -> None:
         if arguments.engine == "vllm":
             timings = time_vllm(shape, jobs, arguments.quantization)
         else:
-            timings = time_sparsegen(shape, jobs, modes)
+            timings = time_sparsegen(shape, jobs, modes, arguments.adapters)
         for timing in timings:
             record(timing, shape, arguments)
 

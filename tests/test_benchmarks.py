@@ -78,6 +78,19 @@ def test_both_engines_get_the_same_rows(script, vllm_batches, monkeypatch):
     assert results[2]["versions"]["vllm"] == "0.26.0"
 
 
+def test_rows_take_turns_among_the_adapters(script, monkeypatch):
+    engine, names = import_module("whole_jobs").Engine, []
+    generate = engine.generate
+
+    def noted(self, rows):
+        names.append([self.model.adapters.numbers[row.lora_name] for row in rows])
+        return generate(self, rows)
+
+    monkeypatch.setattr(engine, "generate", noted)
+    [result] = script("whole_jobs", "sparsegen qa-tiny.yaml --adapters 3")
+    assert (names[-1], result["adapters"]) == ([1, 2, 3, 1], 3)
+
+
 def test_step_times_and_their_table(script, capsys):
     words = "tiny.yaml --modes sparse,dense --contexts 32 --rows 2,9000"
     script("step_times", words)
