@@ -6,7 +6,19 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's gated activation: (u + 1) * g * sigmoid(1.702 * g).
+
+    g is the gate, at most `limit`, and u is the up projection, within `limit` of zero.
+    """
+
+    limit: float
+
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"] | ClampedSwiglu
+FourBitKind = Literal["int4", "uint4", "nvfp4", "mxfp4"]  # `four_bit` defines them
 
 # Sampling folds a row of logits into this many columns. Seeded output depends on the number.
 SAMPLING_COLUMNS = 8192
@@ -164,13 +176,28 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
-class Linear:
-    """A stack of experts has a leading dimension in `weight` and `scales`, and no bias."""
+class Packing:
+    """What a layer of 4-bit codes has beside its scales.
 
-    weight: Tensor  # [out, in]; with scales, FP8 codes
+    Its `weight` is [out, columns / 2] uint8, with the even column in the low bits. The columns are
+    the inputs, padded to whole groups. A group is 16, 32, 64 or 128 columns, and at most 32 in FP4.
+    """
+
+    kind: FourBitKind
+    zeros: Tensor | None = None  # [out, groups] uint8, of uint4
+    factors: Tensor | None = None  # [out] float32, of nvfp4
+    order: Tensor | None = None  # [columns] int32, each one's input, if groups are not runs of them
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """In a stack of experts, every tensor has a leading dimension."""
+
+    weight: Tensor  # [out, in]; with scales, FP8 codes, or 4-bit ones with `packing`
     bias: Tensor | None = None  # [out]
-    scales: Tensor | None = None  # [out, ceil(in / group)] float32
+    scales: Tensor | None = None  # [out, ceil(in / group)]; float32 for FP8
     group: int = 0  # inputs that share a scale
+    packing: Packing | None = None
 
 
 class LowRank(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..layout import Activation, Linear, Routes, Routing
+from ..layout import Activation, Linear, Packing, Routes, Routing
 from .layers import activated_linear, linear
 
 
@@ -35,5 +35,9 @@ def mix_experts(
 
 
 def _of_expert(stack: Linear, expert: int) -> Linear:
-    scales = None if stack.scales is None else stack.scales[expert]
-    return Linear(stack.weight[expert], None, scales, stack.group)
+    def own(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor[expert]
+
+    if packing := stack.packing:
+        packing = Packing(packing.kind, *map(own, (packing.zeros, packing.factors, packing.order)))
+    return Linear(stack.weight[expert], own(stack.bias), own(stack.scales), stack.group, packing)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import fp8
-from ..layout import Activation, Linear, Norm, PagedKV
+from .. import four_bit, fp8
+from ..layout import Activation, ClampedSwiglu, Linear, Norm, PagedKV
 
 USUAL_TOKENS = 32  # a hint for oneDNN; any number of tokens works
 ACTIVATIONS = {
@@ -57,6 +57,10 @@ def add_norm(
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if isinstance(activation, ClampedSwiglu):
+        (gate, up), limit = x.chunk(2, -1), activation.limit
+        gate = gate.clamp(max=limit)
+        return (up.clamp(-limit, limit) + 1) * gate * (1.702 * gate).sigmoid()
     if not gated:
         return ACTIVATIONS[activation](x)
     gate, up = x.chunk(2, -1)
@@ -75,6 +79,8 @@ def prepare_linear(layer: Linear) -> Linear:
 def linear(x: Tensor, layer: Linear) -> Tensor:
     if layer.weight.is_mkldnn:
         return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
+    if layer.packing:
+        layer = four_bit.widened(layer, x.shape[1], x.dtype)
     return F.linear(x, fp8.widened(layer, x.dtype).weight, layer.bias)
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from ...layout import Activation, Linear, Routes
 from ..attention.cache import find_owner
 from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
-from .matrix import Matrix, combine, multiply
+from .four_bit import is_reordered, reordered
+from .matrix import Matrix, combine, multiply, operands
 from .tiles import expert_tiles
 
 SCANNED_PAIRS = 2048
@@ -27,27 +28,30 @@ def mix_experts(
     up:   a prepared stack [E, 2 * width, hidden], each expert's gate first
     down: a prepared stack [E, hidden, width]
     """
-    card, (tokens, chosen), experts = card_of(x.device), routes.experts.shape, len(up.weight)
+    card, (tokens, chosen), experts = card_of(x.device), routes.experts.shape, up.weight.shape[-3]
     pairs = tokens * chosen
     order = x.new_empty(pairs, dtype=torch.int32)
     counts = x.new_empty(experts, dtype=torch.int32)
     launch(_list_pairs, (experts,), card, routes.experts, order, counts, pairs, TILE=SCANNED_PAIRS)
 
-    def product(inputs: Tensor, stack: Linear, matrix: Matrix) -> Tensor:
+    def product(inputs: Tensor, stack: Linear, activation: Activation | None) -> Tensor:
+        gated = by_token = activation is not None
+        if is_reordered(stack):
+            inputs, by_token = reordered(inputs, stack, routes.experts, order, by_token), False
+        matrix = Matrix.of(stack, inputs.shape[1], activation, gated)
         tiles = expert_tiles(pairs / experts, matrix, x.element_size(), card)
         out = x.new_empty(pairs, matrix.outputs)
         # Outputs vary fastest, so that programs which run together share their tokens in L2.
         grid = ceil_div(matrix.outputs, tiles.outputs), min(pairs, pairs // tiles.tokens + experts)
         launch(
             _expert_product, grid, card,
-            inputs, stack.weight, stack.scales, out, order, counts, routes.weights, tokens,
-            EXPERTS=experts, SCAN=power_of_two(experts), CHOSEN=chosen, matrix=matrix, tiles=tiles,
-            num_warps=tiles.warps, num_stages=tiles.stages,
+            inputs, *operands(stack), stack.bias, out, order, counts, routes.weights, tokens,
+            EXPERTS=experts, SCAN=power_of_two(experts), CHOSEN=chosen, BY_TOKEN=by_token,
+            matrix=matrix, tiles=tiles, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
         return out
 
-    inner = product(x, up, Matrix.of(up, x.shape[1], activation, gated=True))
-    return product(inner, down, Matrix.of(down, inner.shape[1])).view(chosen, tokens, -1)
+    return product(product(x, up, activation), down, None).view(chosen, tokens, -1)
 
 
 @triton.jit(do_not_specialize=["pair_count"])
@@ -79,6 +83,8 @@ def _expert_product(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    factors: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
     counts: tl.tensor,
@@ -87,10 +93,14 @@ def _expert_product(
     EXPERTS: tl.constexpr,
     SCAN: tl.constexpr,
     CHOSEN: tl.constexpr,
+    BY_TOKEN: tl.constexpr,
     matrix: tl.constexpr,
     tiles: tl.constexpr,
 ) -> None:
-    """The gated product goes from tokens to listed pairs, and the other from those to parts."""
+    """The gated product writes a row for each listed pair, and the other writes parts.
+
+    BY_TOKEN: x has a row for each token, and otherwise for each listed pair
+    """
     TOKENS: tl.constexpr = tiles.tokens
     ROWS: tl.constexpr = tiles.outputs
     STEPS: tl.constexpr = (matrix.stride + tiles.depth - 1) // tiles.depth
@@ -110,11 +120,14 @@ def _expert_product(
     listed = tl.minimum(listed, end - 1)
     pairs = tl.load(order + listed)
     rows = expert * (1 + matrix.gated) * matrix.outputs + tl.minimum(outputs, matrix.outputs - 1)
-    sources = pairs // CHOSEN if matrix.gated else listed
+    sources = pairs // CHOSEN if BY_TOKEN else listed
     inputs = x + sources.to(tl.int64)[None, :] * matrix.depth
-    acc, up = multiply(
-        weight, scales, rows.to(tl.int64)[:, None], inputs, 0, STEPS, tiles.depth, matrix
-    )
+    rows = rows.to(tl.int64)[:, None]
+    acc, up = multiply(weight, scales, factors, rows, inputs, 0, STEPS, tiles.depth, matrix)
+    if bias is not None:
+        acc += tl.load(bias + rows)
+        if matrix.gated:
+            up += tl.load(bias + matrix.outputs + rows)
     acc, targets = combine(acc, up, matrix), listed
     if not matrix.gated:
         acc *= tl.load(route_weights + pairs)[None, :]

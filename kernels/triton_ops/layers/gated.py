@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...layout import Activation
 from ..launch import await_inputs, card_of, ceil_div, launch
-from .pointwise import activated
+from .pointwise import gated_by
 from .tiles import ProductTiles
 
 BAND = 16  # tiles of tokens that go through the weights together, and so share them in L2
@@ -62,4 +62,4 @@ def _gated_product(
             both = weight.load([0, output, step * STEP]).reshape(2 * WIDTH, STEP)
             acc = tl.dot(x.load([token, step * STEP]), both.T, acc)
         gate, up = acc.reshape(TOKENS, 2, WIDTH).permute(0, 2, 1).split()
-        out.store([token, output], (activated(gate, ACTIVATION) * up).to(out.dtype))
+        out.store([token, output], gated_by(gate, up, ACTIVATION).to(out.dtype))

@@ -10,26 +10,30 @@ from torch import Tensor
 
 from ...layout import Activation, Linear
 from ..launch import card_of, ceil_div, launch
+from .four_bit import reordered
 from .gated import gated_product
-from .matrix import Matrix, combine, multiply, plain_weight
+from .matrix import Matrix, combine, multiply, operands, plain_weight
 from .pointwise import activate
 from .tiles import gated_tiles, product_tiles
 
 
 def linear(x: Tensor, layer: Linear) -> Tensor:
     """x [T, in], contiguous, times a prepared layer's weight, plus its bias: [T, out]."""
+    x = reordered(x, layer)
     parts = _own_product(x, layer, Matrix.of(layer, x.shape[1]))
     return F.linear(x, plain_weight(layer, x), layer.bias) if parts is None else parts[0]
 
 
 def linear_in_parts(x: Tensor, layer: Linear) -> Tensor:
     """Parts [S, T, out] whose sum is `linear`: `add_norm` adds them up on its way."""
+    x = reordered(x, layer)
     parts = _own_product(x, layer, Matrix.of(layer, x.shape[1]), split=True)
     return F.linear(x, plain_weight(layer, x), layer.bias)[None] if parts is None else parts
 
 
 def activated_linear(x: Tensor, layer: Linear, activation: Activation, gated: bool) -> Tensor:
     """`activate` of `linear`. A gated layer stacks the gate's weights on the up projection's."""
+    x = reordered(x, layer)
     parts = _own_product(x, layer, Matrix.of(layer, x.shape[1], activation, gated))
     if parts is not None:
         return parts[0]
@@ -52,7 +56,7 @@ def _own_product(x: Tensor, layer: Linear, matrix: Matrix, split: bool = False) 
     grid = (ceil_div(tokens, tiles.tokens), ceil_div(matrix.outputs, tiles.outputs), tiles.parts)
     launch(
         _product, grid, card,
-        x, layer.weight, layer.scales, layer.bias, out, tokens, matrix=matrix, tiles=tiles,
+        x, *operands(layer), layer.bias, out, tokens, matrix=matrix, tiles=tiles,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
@@ -63,6 +67,7 @@ def _product(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    factors: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     token_count: tl.tensor,
@@ -82,7 +87,7 @@ def _product(
     first = part * STEPS // tiles.parts
     steps = (part + 1) * STEPS // tiles.parts - first
     acc, up = multiply(
-        weight, scales, rows, inputs, first * tiles.depth, steps, tiles.depth, matrix
+        weight, scales, factors, rows, inputs, first * tiles.depth, steps, tiles.depth, matrix
     )
 
     if bias is not None:

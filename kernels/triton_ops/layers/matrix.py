@@ -2,6 +2,7 @@
 
 FP8 weights are paired: an int16 holds input c in its low byte and input c + half the row in its
 high one. So a tile reaches the matrix units as any 16-bit one does, and is widened in registers.
+4-bit weights follow the same idea in `four_bit`.
 """
 
 from dataclasses import dataclass, replace
@@ -13,10 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...layout import Activation, Linear
+from ...layout import Activation, FourBitKind, Linear
 from ..fp8 import widen_byte
 from ..launch import await_inputs, card_of, ceil_div, dot, launch
-from .pointwise import activated
+from .four_bit import SLAB_WORDS, multiply_packed, repacked, widen_slab
+from .pointwise import activated, gated_by
 
 LEAST_WORDS = 64  # a paired row is a multiple of this long
 WIDENING_ROWS = 64
@@ -30,9 +32,11 @@ class Matrix:
     depth: int
     stride: int  # elements in a stored row
     group: int  # inputs that share a scale; 0 for plain weights
-    scales: int  # in a row
+    scales: int  # in a row; of 4-bit weights, the words of them in a slab
     gated: bool
     activation: Activation | None
+    kind: FourBitKind | None = None
+    all_rows: int = 0  # of 4-bit weights, in all experts
 
     @classmethod
     def of(
@@ -40,28 +44,40 @@ class Matrix:
     ) -> Self:
         rows, stride = layer.weight.shape[-2:]
         scales = 0 if layer.scales is None else layer.scales.shape[-1]
-        return cls(rows // (1 + gated), depth, stride, layer.group, scales, gated, activation)
+        packed = ()
+        if layer.packing:
+            stride *= len(layer.weight)
+            packed = layer.packing.kind, layer.weight.shape[1:-1].numel()
+        outputs = rows // (1 + gated)
+        return cls(outputs, depth, stride, layer.group, scales, gated, activation, *packed)
+
+
+def operands(layer: Linear) -> tuple[Tensor | None, ...]:
+    """The weight, scales and factors that `multiply` takes."""
+    return layer.weight, layer.scales, layer.packing and layer.packing.factors
 
 
 def prepare_linear(layer: Linear) -> Linear:
     """The layer, or stack of experts, as this back end wants it stored. Called once, at load."""
     if layer.scales is None:
         return layer
+    if layer.packing:
+        return repacked(layer)
     codes = F.pad(layer.weight, (0, -layer.weight.shape[-1] % (2 * LEAST_WORDS)))
     words = torch.stack(codes.chunk(2, -1), -1).view(torch.int16)[..., 0]
     return replace(layer, weight=words, scales=layer.scales.contiguous())
 
 
 def plain_weight(layer: Linear, x: Tensor) -> Tensor:
-    """[out, in] in the type of x. For FP8 that is a copy, which pays over thousands of tokens."""
+    """[out, in] in the type of x. Of codes that is a copy, which pays over thousands of tokens."""
     if layer.scales is None:
         return layer.weight
     matrix = Matrix.of(layer, x.shape[1])
     out = x.new_empty(matrix.outputs, matrix.depth)
+    step = SLAB_WORDS.value if layer.packing else LEAST_WORDS
     launch(
-        _widen, (matrix.stride // LEAST_WORDS, ceil_div(matrix.outputs, WIDENING_ROWS)),
-        card_of(x.device), layer.weight, layer.scales, out,
-        ROWS=WIDENING_ROWS, STEP=LEAST_WORDS, matrix=matrix,
+        _widen, (matrix.stride // step, ceil_div(matrix.outputs, WIDENING_ROWS)),
+        card_of(x.device), *operands(layer), out, ROWS=WIDENING_ROWS, STEP=step, matrix=matrix,
     )  # fmt: skip
     return out
 
@@ -87,6 +103,7 @@ def _load_step(
 def multiply(
     weight: tl.tensor,
     scales: tl.tensor,
+    factors: tl.tensor,
     rows: tl.tensor,
     inputs: tl.tensor,
     first: tl.tensor,
@@ -99,6 +116,23 @@ def multiply(
     inputs: [1, TOKENS], where each token's row begins
     first:  the stored element at which the steps begin; there is at least one
     """
+    if matrix.kind is None:
+        return _multiply_rows(weight, scales, rows, inputs, first, steps, STEP, matrix)
+    else:
+        return multiply_packed(weight, scales, factors, rows, inputs, first, steps, STEP, matrix)
+
+
+@triton.jit
+def _multiply_rows(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    first: tl.tensor,
+    steps: tl.tensor,
+    STEP: tl.constexpr,
+    matrix: tl.constexpr,
+) -> tl.tuple:
     BYTES: tl.constexpr = 1 if scales is None else 2
     IS_WHOLE: tl.constexpr = matrix.depth == BYTES * matrix.stride and matrix.stride % STEP == 0
     dtype: tl.constexpr = inputs.dtype.element_ty
@@ -141,15 +175,18 @@ def multiply(
 @triton.jit
 def combine(acc: tl.tensor, up: tl.tensor, matrix: tl.constexpr) -> tl.tensor:
     ACTIVATION: tl.constexpr = matrix.activation
-    if ACTIVATION is not None:
+    if matrix.gated:
+        acc = gated_by(acc, up, ACTIVATION)
+    elif ACTIVATION is not None:
         acc = activated(acc, ACTIVATION)
-    return acc * up if matrix.gated else acc
+    return acc
 
 
 @triton.jit
 def _widen(
     weight: tl.tensor,
     scales: tl.tensor,
+    factors: tl.tensor,
     out: tl.tensor,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
@@ -157,11 +194,14 @@ def _widen(
 ) -> None:
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     rows = tl.minimum(rows, matrix.outputs - 1).to(tl.int64)
-    first, inner = tl.program_id(0) * STEP, tl.arange(0, STEP)[None, :]
-    words = tl.load(weight + rows * matrix.stride + first + inner)
-    await_inputs()
-    for byte in tl.static_range(2):
-        at = first + byte * matrix.stride
-        gains = _load_scales(scales, rows, at, STEP, matrix)
-        tile = widen_byte(words, gains, byte, out.dtype.element_ty)
-        tl.store(out + rows * matrix.depth + at + inner, tile, at + inner < matrix.depth)
+    if matrix.kind is None:
+        first, inner = tl.program_id(0) * STEP, tl.arange(0, STEP)[None, :]
+        words = tl.load(weight + rows * matrix.stride + first + inner)
+        await_inputs()
+        for byte in tl.static_range(2):
+            at = first + byte * matrix.stride
+            gains = _load_scales(scales, rows, at, STEP, matrix)
+            tile = widen_byte(words, gains, byte, out.dtype.element_ty)
+            tl.store(out + rows * matrix.depth + at + inner, tile, at + inner < matrix.depth)
+    else:
+        widen_slab(weight, scales, factors, out, rows, tl.program_id(0), matrix)

@@ -63,6 +63,21 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def gated_by(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if _is_clamped(ACTIVATION):
+        gate = tl.minimum(gate, ACTIVATION.limit)
+        up = tl.minimum(tl.maximum(up, -ACTIVATION.limit), ACTIVATION.limit)
+        return (up + 1.0) * gate * _sigmoid(1.702 * gate)
+    else:
+        return activated(gate, ACTIVATION) * up
+
+
+@triton.constexpr_function
+def _is_clamped(activation: object) -> bool:
+    return not isinstance(activation, str)
+
+
+@triton.jit
 def _add_norm(
     residual: tl.tensor,
     parts: tl.tensor,
@@ -117,7 +132,9 @@ def _activate(
     real = channels < WIDTH
     source = x + token * (2 * WIDTH if GATED else WIDTH) + channels
     await_inputs()
-    y = activated(tl.load(source, real, other=0.0).to(tl.float32), ACTIVATION)
+    y = tl.load(source, real, other=0.0).to(tl.float32)
     if GATED:
-        y *= tl.load(source + WIDTH, real, other=0.0)
+        y = gated_by(y, tl.load(source + WIDTH, real, other=0.0).to(tl.float32), ACTIVATION)
+    else:
+        y = activated(y, ACTIVATION)
     tl.store(out + token * WIDTH + channels, y, real)

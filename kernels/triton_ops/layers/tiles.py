@@ -1,8 +1,15 @@
-"""The products' tile sizes. Hopper's were measured on an H100; the others only have to fit."""
+"""The products' tile sizes.
 
+Hopper's were measured on an H100, but for 4-bit weights, whose tiles follow from counts of bytes,
+registers and instructions. Those of other cards only have to fit.
+"""
+
+import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..launch import Card, ceil_div, power_of_two
+from .four_bit import SLAB_INPUTS, SLAB_WORDS
 from .matrix import Matrix
 
 
@@ -19,6 +26,45 @@ class ProductTiles:
 SMALLEST = ProductTiles(16, 64, 32, warps=4, stages=2)
 
 
+class PackedTiles(NamedTuple):
+    """Of a product with 4-bit weights."""
+
+    tokens: int
+    rows: int  # of weights, a gate's and an up projection's together
+    slabs: int  # in a step, if that divides a row
+    warps: int
+    stages: int
+    resident: int = 1  # a product is split until each multiprocessor has this many programs
+
+
+# By the most tokens that they serve. Past the last, the weights are widened for cuBLAS.
+PACKED_TILES = {
+    "wide": {  # matrices with 128 rows for every multiprocessor
+        8: PackedTiles(8, 64, 2, 4, 4),
+        16: PackedTiles(16, 128, 1, 4, 5),
+        32: PackedTiles(32, 128, 1, 4, 4),
+        64: PackedTiles(64, 128, 1, 4, 3),
+        1024: PackedTiles(128, 128, 1, 8, 4),
+    },
+    "narrow": {
+        8: PackedTiles(8, 64, 2, 4, 6, resident=3),
+        16: PackedTiles(16, 64, 2, 4, 4, resident=3),
+        64: PackedTiles(32, 64, 2, 4, 4, resident=2),
+        128: PackedTiles(64, 128, 1, 8, 5),
+        1024: PackedTiles(128, 128, 1, 8, 4),
+    },
+    "experts": {  # by the tokens that an expert gets on average; the last serves any more
+        4: PackedTiles(8, 128, 1, 4, 5),
+        10: PackedTiles(16, 128, 1, 4, 4),
+        24: PackedTiles(32, 128, 1, 4, 4),
+        64: PackedTiles(64, 128, 1, 4, 3),
+        65: PackedTiles(128, 256, 1, 8, 4),
+    },
+}
+SMALLEST_PACKED = PackedTiles(16, 64, 1, 4, 2)
+MOST_PARTS = 8
+
+
 def gated_tiles(tokens: int, outputs: int, depth: int, card: Card) -> ProductTiles | None:
     """For a prefill's gated product in half precision, or None where cuBLAS is to do it."""
     if not card.is_hopper or tokens < 4096 or depth % 64 or outputs % 16:
@@ -28,6 +74,10 @@ def gated_tiles(tokens: int, outputs: int, depth: int, card: Card) -> ProductTil
 
 def product_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
     """Tiles for a half-precision product, or None where cuBLAS is at least as fast."""
+    if matrix.kind:
+        is_wide = matrix.all_rows >= 128 * card.multiprocessors
+        choice = _serving(PACKED_TILES["wide" if is_wide else "narrow"], tokens)
+        return choice and _packed_tiles(choice, matrix, card, tokens if split else 0)
     if matrix.scales:
         return _fp8_tiles(tokens, matrix, card, split)
     depth, gated = matrix.depth, matrix.gated
@@ -79,10 +129,37 @@ def _fp8_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductT
     return ProductTiles(64 if is_small else 128, 128, 64, warps=8, stages=3, parts=parts)
 
 
+def _serving(table: dict[int, PackedTiles], tokens: float) -> PackedTiles | None:
+    return next((tiles for most, tiles in table.items() if tokens <= most), None)
+
+
+def _packed_tiles(
+    choice: PackedTiles, matrix: Matrix, card: Card, split_tokens: int = 0
+) -> ProductTiles:
+    """The choice, cut to fit the matrix and the card. Given its tokens, the product is split."""
+    tokens, rows, slabs, warps, stages, resident = choice
+    if not card.is_hopper:
+        tokens, rows, slabs, warps = _width(tokens), 64, 1, 4
+    if matrix.scales > 2:  # with 8 tokens, such short spans would pass through shared memory
+        tokens = max(tokens, 16)
+    slabs = math.gcd(slabs, matrix.stride // SLAB_WORDS.value)
+    outputs, depth = rows // (1 + matrix.gated), slabs * SLAB_WORDS.value
+    stage_bytes = slabs * (SLAB_INPUTS * (2 * tokens + rows // 2) + 4 * rows * matrix.scales)
+    stages, parts = min(stages, card.shared_bytes // stage_bytes), 1
+    if programs := ceil_div(split_tokens, tokens) * ceil_div(matrix.outputs, outputs):
+        steps = matrix.stride // depth  # a part should have a few, to fill its pipeline
+        parts = max(1, min(resident * card.multiprocessors // programs, steps // 3, MOST_PARTS))
+    return ProductTiles(tokens, outputs, depth, warps, stages, parts)
+
+
 def expert_tiles(
     tokens_each: float, matrix: Matrix, element_bytes: int, card: Card
 ) -> ProductTiles:
     """For experts that get this many tokens on average."""
+    if matrix.kind:
+        table = PACKED_TILES["experts"]
+        choice = _serving(table, tokens_each) or table[max(table)]
+        return _packed_tiles(SMALLEST_PACKED if element_bytes > 2 else choice, matrix, card)
     if element_bytes > 2 or _has_fine_scales(matrix):
         return SMALLEST
     if tokens_each > 64 and card.is_hopper:

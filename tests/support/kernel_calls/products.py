@@ -1,7 +1,8 @@
 import torch
 
 from sparsegen.kernels import triton_ops as ops
-from sparsegen.kernels.layout import Linear, Norm, Routing
+from sparsegen.kernels.layout import ClampedSwiglu, Linear, Norm, Routes, Routing
+from support.four_bit import packed_layer
 
 from .arguments import ints
 
@@ -28,6 +29,20 @@ def call_fp8_products():
     ops.linear_in_parts(torch.zeros(14, 1024).bfloat16(), fp8_layer(512, 1024))
     for tokens in (14, 448, 4096):
         ops.activated_linear(torch.zeros(tokens, 1088).bfloat16(), layer, "silu", gated=True)
+
+
+def four_bit_layer(*arguments, **options):
+    return ops.prepare_linear(packed_layer(*arguments, **options)[0])
+
+
+def call_four_bit_products():
+    x = torch.zeros(4096, 512).bfloat16()
+    ops.linear_in_parts(x[:8], four_bit_layer("int4", 128, 64, 512))
+    ops.activated_linear(x[:256].half(), four_bit_layer("uint4", 32, 64, 512), "silu", gated=True)
+    ops.linear(x, four_bit_layer("nvfp4", 16, 64, 512, shuffled=True))
+    up = four_bit_layer("mxfp4", 32, 2, 64, 512, bias=x[:2, :64])
+    routes = Routes(ints(4, 2), torch.zeros(4, 2))
+    ops.mix_experts(x[:4], up, four_bit_layer("nvfp4", 16, 2, 512, 32), routes, ClampedSwiglu(7.0))
 
 
 def call_experts():
