@@ -9,6 +9,7 @@ from torch import Tensor
 from ..spec import ExpertsSpec, MlpSpec
 from ..weights.format import Product, Size
 from ..weights.loader import Loader
+from ..weights.stacks import GptOssExperts
 
 
 class Mlp:
@@ -38,15 +39,18 @@ class Mixture:
         hidden, count, names = load.config.hidden, spec.count, load.names.experts
         at = f"{at}{names.block}."
         self._router = load.plain(at + names.router, count, hidden, torch.float32)
-        self._bias = None
+        biased = isinstance(names, GptOssExperts)
+        self._logit_bias = self._bias = None
+        if biased:
+            name = f"{at}{names.router}.bias"
+            self._logit_bias = load.hold(load.vector(name, count, torch.float32))
         if spec.routing.sigmoid:
             self._bias = load.hold(load.vector(at + names.router_bias, count, torch.float32))
 
         def stack(modules: tuple[str, ...], outputs: int, inputs: int, **cut: Any) -> Product:
             paths = (f"{at}experts.{expert}.{name}" for expert in range(count) for name in modules)
-            return load.fused(
-                *(load.projection(path, outputs, inputs, **cut) for path in paths), experts=count
-            )
+            parts = (load.projection(path, outputs, inputs, biased, **cut) for path in paths)
+            return load.fused(*parts, experts=count)
 
         own = load.channels(spec.width)
         self._up = stack(names.up, spec.width, hidden, rows=own)
@@ -64,7 +68,7 @@ class Mixture:
     def forward(self, x: Tensor) -> Tensor:
         """Parts [S, T, hidden] whose sum is the output."""
         wide = x.float()
-        logits = F.linear(wide, self._router.values)
+        logits = F.linear(wide, self._router.values, self._logit_bias)
         routes = self._kernels.route(logits, self._spec.routing, self._bias)
         parts = self._up.mixed(x, self._down, routes, self._spec.activation)
         if self._shared:

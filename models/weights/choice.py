@@ -1,20 +1,33 @@
 """Which format a checkpoint stores, and which it is run in."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import MODELOPT_FILE, Checkpoint
 from ..errors import CheckpointError
 from .format import WeightFormat
+from .four_bit import FourBit, Scheme
 from .fp8 import Block, BlockFp8, ConvertedFp8, ScaledFp8
 from .plain import Plain
+from .schemes import Awq, Gptq, Mxfp4, Nvfp4, PackQuantized
 
 Settings = dict[str, Any]  # a quantization_config, or a part of one
 
 CONVERSIONS: dict[str, WeightFormat] = {"fp8": ConvertedFp8()}  # by `--quantization`
-MODELOPT_FILE = "hf_quant_config.json"
-MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
-# Those of compressed-tensors' formats that store a matrix as `weight`, value by value.
-UNPACKED_FORMATS = (None, "dense", "float-quantized", "naive-quantized", "mixed-precision")
+MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+MODELOPT_NVFP4 = ("NVFP4", "W4A16_NVFP4")
+# These four are compressed-tensors'.
+COMPRESSED_FORMATS = (
+    *(None, "dense", "float-quantized", "naive-quantized", "mixed-precision"),
+    *("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+)
+SCHEME_DEFAULTS = {"num_bits": 8, "type": "int", "group_size": None, "symmetric": True}
+STRATEGIES = {
+    (8, "float"): ("tensor", "channel", "block"),
+    (4, "int"): ("group", "channel"),
+    (4, "float"): ("group", "tensor_group"),
+}
+COMPRESSED_FP4 = {16: Nvfp4("weight_packed", "weight_global_scale", divides=True), 32: Mxfp4()}
 
 
 def with_modelopt_file(config: Settings, checkpoint: Checkpoint) -> Settings:
@@ -36,6 +49,12 @@ def stored_format(quantization_config: Settings | None) -> WeightFormat:
         case "fp8":
             block = quantization_config.get("weight_block_size")
             return BlockFp8(*_block("weight_block_size", block)) if block else ScaledFp8()
+        case "awq":
+            return _awq(quantization_config)
+        case "gptq":
+            return _gptq(quantization_config)
+        case "mxfp4":
+            return FourBit("mxfp4", (Mxfp4(),), only_experts=True)
         case "compressed-tensors":
             return _compressed_tensors(quantization_config)
         case "modelopt":
@@ -49,33 +68,81 @@ def running_format(stored: WeightFormat, quantization: str | None) -> WeightForm
     return CONVERSIONS[quantization] if quantization and not stored.name else stored
 
 
+def _awq(settings: Settings) -> WeightFormat:
+    stored = settings.get("version") or settings.get("format") or "gemm"
+    stored = "llm-awq" if settings.get("backend") == "llm-awq" else str(stored).lower()
+    _require("awq", "the version", stored, "gemm")
+    _require("awq", "zero_point", settings.get("zero_point", True), True)
+    return FourBit("awq", (Awq(_group_sizes("awq", settings)),), is_symmetric=False)
+
+
+def _gptq(settings: Settings) -> WeightFormat:
+    stored = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    stored = "marlin" if settings.get("is_marlin_format") else stored
+    _require("gptq", "the format", stored, "gptq", "gptq_v2")
+    scheme = Gptq(_group_sizes("gptq", settings), lowers_zeros=stored == "gptq")
+    return FourBit("gptq", (scheme,), is_symmetric=settings.get("sym", True))
+
+
+def _group_sizes(method: str, settings: Settings) -> tuple[int, ...]:
+    """Of AWQ or GPTQ, with those that `dynamic` sets for some modules."""
+    for option in ("adapter", "rotation"):
+        if settings.get(option):
+            raise _refusal(f"{method!r} with the option {option}")
+    _require(method, "the pack_dtype", settings.get("pack_dtype", "int32"), "int32")
+    dynamic = (settings.get("dynamic") or {}).items()
+    parts = [settings, *(settings | own for names, own in dynamic if not names.startswith("-:"))]
+    for part in parts:
+        if (bits := part.get("bits")) != 4:
+            raise _refusal(f"{method!r} with {f'{bits}-bit weights' if bits else 'no bits'}")
+    return _checked_sizes(part.get("group_size", 128) for part in parts)
+
+
+def _checked_sizes(sizes: Iterable[Any]) -> tuple[int, ...]:
+    distinct = tuple(dict.fromkeys(sizes))
+    for size in distinct:
+        if not isinstance(size, int) or (size < 1 and size != -1):
+            raise ValueError(f"group_size {size}")
+    return distinct
+
+
 def _compressed_tensors(settings: Settings) -> WeightFormat:
     for option in ("sparsity_config", "moe_sparsity_config", "transform_config"):
         if settings.get(option):
             raise _refusal(f"'compressed-tensors' with a {option}")
     groups = [*(settings.get("config_groups") or {}).values()]
     # A group without `weights` concerns only activations or the cache.
-    schemes = [group["weights"] for group in groups if group.get("weights")]
+    schemes = [SCHEME_DEFAULTS | group["weights"] for group in groups if group.get("weights")]
     for scheme in schemes:
         if variant := _unsupported_variant(scheme):
             raise _refusal(f"'compressed-tensors' with {variant}")
     for part in (settings, *groups):
-        if part.get("format") not in UNPACKED_FORMATS:
-            raise _refusal(f"'compressed-tensors' with the format {part['format']!r}")
+        _require("compressed-tensors", "the format", part.get("format"), *COMPRESSED_FORMATS)
     blocked = (scheme for scheme in schemes if scheme.get("strategy") == "block")
     blocks = {_block("block_structure", scheme["block_structure"]) for scheme in blocked}
-    return ScaledFp8(tuple(sorted(blocks))) if schemes else Plain()
+    rest = ScaledFp8(tuple(sorted(blocks))) if schemes else Plain()
+
+    packed: list[Scheme] = []
+    if integers := [scheme for scheme in schemes if scheme["type"] == "int"]:
+        packed.append(PackQuantized(_checked_sizes(own["group_size"] or -1 for own in integers)))
+    floats = [scheme for scheme in schemes if (scheme["num_bits"], scheme["type"]) == (4, "float")]
+    packed += dict.fromkeys(COMPRESSED_FP4[scheme["group_size"]] for scheme in floats)
+    if not packed:
+        return rest
+    name, is_symmetric = "int4" if integers else packed[0].kind, schemes[0]["symmetric"]
+    return FourBit(name, tuple(packed), rest, is_symmetric)
 
 
 def _unsupported_variant(scheme: Settings) -> str | None:
-    """An absent option has the default that compressed-tensors gives it."""
-    bits, kind = scheme.get("num_bits", 8), scheme.get("type", "int")
-    strategy = scheme.get("strategy") or ("group" if scheme.get("group_size") else "tensor")
-    if (bits, kind) != (8, "float"):
+    bits, kind, size = scheme["num_bits"], scheme["type"], scheme["group_size"]
+    strategy = scheme.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group")
+    if (bits, kind) not in STRATEGIES:
         return f"{bits}-bit {kind} weights"
-    if strategy not in ("tensor", "channel", "block"):
-        return f"the strategy {strategy!r}"
-    if not scheme.get("symmetric", True):
+    if strategy not in STRATEGIES[bits, kind]:
+        return f"the strategy {strategy!r} for {bits}-bit {kind} weights"
+    if (bits, kind) == (4, "float") and size not in COMPRESSED_FP4:
+        return f"4-bit float weights in groups of {size}"
+    if kind == "float" and not scheme["symmetric"]:
         return "asymmetric weights"
     return "dynamic weights" if scheme.get("dynamic") else None
 
@@ -88,10 +155,17 @@ def _modelopt(settings: Settings) -> WeightFormat:
         return Plain()
     if algorithms == ["MIXED_PRECISION"]:
         algorithms = [layer["quant_algo"] for layer in settings["quantized_layers"].values()]
+    algorithms = [str(algorithm).upper() for algorithm in algorithms]
     for algorithm in algorithms:
-        if str(algorithm).upper() not in MODELOPT_ALGORITHMS:
-            raise _refusal(f"'modelopt' with the quant_algo {algorithm!r}")
-    return ScaledFp8()
+        _require("modelopt", "the quant_algo", algorithm, *MODELOPT_FP8, *MODELOPT_NVFP4)
+    if set(algorithms).isdisjoint(MODELOPT_NVFP4):
+        return ScaledFp8()
+    return FourBit("nvfp4", (Nvfp4("weight", "weight_scale_2", divides=False),), ScaledFp8())
+
+
+def _require(method: str, option: str, found: Any, *supported: Any) -> None:
+    if found not in supported:
+        raise _refusal(f"{method!r} with {option} {found!r}")
 
 
 def _block(option: str, sizes: Any) -> Block:
@@ -103,7 +177,6 @@ def _block(option: str, sizes: Any) -> Block:
 
 def _refusal(found: str) -> CheckpointError:
     return CheckpointError(
-        f"its quantization_config is for {found}, which is not supported; use an FP8 checkpoint "
-        "with a scale for each tensor, channel or block, or an unquantised one with "
-        "--quantization fp8"
+        f"its quantization_config is for {found}, which is not supported; use a checkpoint in FP8, "
+        "4-bit AWQ or GPTQ, NVFP4 or MXFP4, or an unquantised one with --quantization fp8"
     )

@@ -36,6 +36,8 @@ class Destinations:
     each: list[Destination] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)  # from a tied name to the one read
     unused: list[str] = field(default_factory=list)  # stored, and warned of at load
+    packed: set[str] = field(default_factory=set)  # tensors of 4-bit matrices, and their `weight`s
+    widened: list[str] = field(default_factory=list)  # 4-bit, but held unquantised
 
 
 class NotedTensors(Tensors):

@@ -1,8 +1,9 @@
 """What every format of weights provides. Layers hold `Product`s, and never ask what is in them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -75,7 +76,7 @@ class Weight(ABC):
     @property
     @abstractmethod
     def layout(self) -> object:
-        """Weights with equal layouts can be joined as they are."""
+        """Only weights with equal layouts can be joined."""
 
     @property
     @abstractmethod
@@ -85,6 +86,13 @@ class Weight(ABC):
     @abstractmethod
     def with_tensors(self, *tensors: Tensor) -> "Weight": ...
 
+    def joined(
+        self, others: Sequence["Weight"], join: Callable[[Iterable[Tensor]], Tensor], experts: int
+    ) -> "Weight | None":
+        """This and others of its layout as one matrix or stack, or None if they cannot be."""
+        tensors = zip(*(weight.tensors for weight in (self, *others)), strict=True)
+        return self.with_tensors(*map(join, tensors))
+
     @abstractmethod
     def unpacked(self, dtype: torch.dtype) -> Tensor: ...
 
@@ -93,7 +101,7 @@ class Weight(ABC):
 
 
 class WeightFormat(ABC):
-    name: ClassVar[str | None]  # as `--quantization` has it
+    name: str | None  # as `--quantization` and a job's settings have it
 
     @property
     def alignment(self) -> int:
@@ -102,6 +110,14 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def read(self, tensors: Tensors, shard: Shard, dtype: torch.dtype) -> Weight: ...
+
+    def packs(self, tensors: Tensors, module: str) -> bool:
+        """Whether it stores this module's codes several to a word. Updates cannot reach those."""
+        return False
+
+    def drawn(self, weight: Weight, shard: Shard) -> Weight:
+        """A layer's random matrix, as a checkpoint of this format would have it."""
+        return weight
 
     def converted(self, weight: Weight, shard: Shard, ranks: Ranks) -> Weight:
         """A layer's matrix as it will be held. The embedding and the routers do not pass here."""

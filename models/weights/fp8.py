@@ -89,8 +89,7 @@ class ScaledFp8(WeightFormat):
         return math.lcm(*widths) if widths else super().alignment
 
     def read(self, tensors: Tensors, shard: Shard, dtype: torch.dtype) -> Weight:
-        if tensors.dtype_of(smoothing := f"{shard.module}.pre_quant_scale"):
-            raise CheckpointError(f"tensor {smoothing} rescales inputs, which is not supported")
+        refuse_smoothing(tensors, shard.module)
         names = (f"{shard.module}.{name}" for name in SCALE_NAMES)
         name = next(filter(tensors.dtype_of, names), None)
         if not _is_fp8(tensors, shard):
@@ -134,6 +133,11 @@ class ConvertedFp8(Plain):
         if len(shard.columns) < shard.inputs:  # the ranks must hold the model that one would
             peaks = ranks.most(peaks)
         return Fp8Weight(*fp8.quantize_outputs(values, peaks), group=len(shard.columns))
+
+
+def refuse_smoothing(tensors: Tensors, module: str) -> None:
+    if tensors.dtype_of(smoothing := f"{module}.pre_quant_scale"):
+        raise CheckpointError(f"tensor {smoothing} rescales inputs, which is not supported")
 
 
 def _is_fp8(tensors: Tensors, shard: Shard) -> bool:

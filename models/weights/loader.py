@@ -23,7 +23,7 @@ from ..ranks import ALONE, Ranks
 from .destinations import Destination, Destinations, Entry, NotedTensors
 from .format import Product, Shard, Weight, WeightFormat
 from .plain import PlainWeight
-from .tensors import Tensors, some_of
+from .tensors import RandomTensors, Tensors, some_of
 
 log = logging.getLogger("sparsegen")
 
@@ -105,8 +105,9 @@ class Loader:
     ) -> Reading[Tensor]:
         """A matrix, or these rows of it, that is never kept quantised."""
         shard, dtype = _shard(module, outputs, inputs, rows, None), dtype or self.dtype
-        stored = self._reading(
-            lambda load: load.lora.merged(load.format.read(load.tensors, shard, dtype), shard)
+        stored = self._matrix(
+            module,
+            lambda load: load.lora.merged(load.format.read(load.tensors, shard, dtype), shard),
         )
         return stored.then(lambda weight: weight.unpacked(dtype))
 
@@ -146,7 +147,9 @@ class Loader:
     ) -> Projection:
         """A layer's matrix: all of it, or this rank's outputs or inputs."""
         shard, bias = _shard(module, outputs, inputs, rows, columns), None
-        weight = self._reading(lambda load: load._weight(shard))
+        weight = self._matrix(module, lambda load: load._weight(shard))
+        if isinstance(self.tensors, RandomTensors):
+            weight = replace(weight, value=self.format.drawn(weight.value, shard))
         if biased:
             name, part = f"{module}.bias", shard.part[:1]
             bias = self._reading(lambda load: load.tensors.read(name, (outputs,), load.dtype, part))
@@ -172,20 +175,23 @@ class Loader:
 
         weights: list[Reading[Weight]] = [part.weight for part in parts]
         bias, dtype = None, self.dtype
-        if len({weight.value.layout for weight in weights}) > 1:  # only some were quantised
+        if not (whole := _joined(weights, join, experts)):  # they were not quantised alike
+            names = (weight.entries[0].name for weight in weights)
+            self.destinations.widened += filter(self.destinations.packed.__contains__, names)
             weights = [each.then(lambda w: PlainWeight(w.unpacked(dtype))) for each in weights]
+            whole = _joined(weights, join, experts)
+            assert whole
         if biases := [part.bias.value for part in parts if part.bias]:
             zeros = biases[0].new_zeros
             bias = join([part.bias.value if part.bias else zeros(part.outputs) for part in parts])
-        joined = map(join, zip(*(weight.value.tensors for weight in weights), strict=True))
-        product = weights[0].value.with_tensors(*joined).product(self.kernels, bias)
+        product = whole.product(self.kernels, bias)
 
         runs, held_bias = _runs(part.outputs for part in parts), product.layer.bias
         places = runs if order is None else [order.argsort()[run] for run in runs]
         for part, weight, rows in zip(parts, weights, places, strict=True):
             self._note(weight, product, partial(product.overwrite, rows))
             if part.bias and held_bias is not None:
-                self._note(part.bias, product, partial(held_bias.__setitem__, rows))
+                self._note(part.bias, product, partial(held_bias.view(-1).__setitem__, rows))
         shards = [part.shard for part in parts]
         return product if experts else self.lora.attached(product, shards, order, dtype)
 
@@ -198,9 +204,21 @@ class Loader:
                 "config.json gives no use to these tensors, so the model runs without them: %s",
                 some_of(unused),
             )
+        if self.ranks.rank == 0 and (widened := self.destinations.widened):
+            log.warning(
+                "these 4-bit matrices are held unquantised, because they are multiplied together "
+                "with others that are stored in another way: %s",
+                some_of(widened),
+            )
+
+    def _matrix(self, module: str, read: Callable[["Loader"], Weight]) -> Reading[Weight]:
+        weight = self._reading(read)
+        if self.format.packs(self.tensors, module):
+            self.destinations.packed |= {f"{module}.weight", *(e.name for e in weight.entries)}
+        return weight
 
     def _weight(self, shard: Shard) -> Weight:
-        if self.names.transposed:
+        if self.names.transposed and not self.format.packs(self.tensors, shard.module):
             stored = self.format.read(self.tensors, shard.transposed(), self.dtype)
             weight = PlainWeight(stored.unpacked(self.dtype).T)
         else:
@@ -216,6 +234,14 @@ class Loader:
         again = reading.again
         destination = Destination(reading.entries, target, lambda load: write(again(load)))
         self.destinations.each.append(destination)
+
+
+def _joined(
+    weights: list[Reading[Weight]], join: Callable[[Iterable[Tensor]], Tensor], experts: int
+) -> Weight | None:
+    first, *others = (weight.value for weight in weights)
+    is_alike = all(other.layout == first.layout for other in others)
+    return first.joined(others, join, experts) if is_alike else None
 
 
 def _runs(lengths: Iterable[int]) -> list[slice]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..names import IDLE_TENSORS, WRAPPER_ROOTS, Names
+from .stacks import Cut, unstacked
 
 Index = tuple[slice, ...]  # of the leading dimensions
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu)
@@ -57,7 +58,7 @@ class Offer(NamedTuple):
 
 class _Place(NamedTuple):
     offer: Offer
-    part: tuple[int | slice, ...] = ()  # of one expert's matrix, in a tensor of them all
+    cut: Cut | None = None  # one expert's part, from a tensor of them all
 
 
 class NamedTensors(Tensors):
@@ -129,26 +130,21 @@ class NamedTensors(Tensors):
         needed = (name for name in names if not IDLE_TENSORS.search(name))
         return sorted(name for name in needed if self._key(name) not in excused)
 
-    def _within(self, offer: Offer) -> Iterator[tuple[str, _Place]]:
-        """Experts that are fused, as [experts, outputs, inputs], get the names of separate ones."""
-        block, _, kind = offer.name.rpartition(".experts.")
-        names, shape = self._names.experts, offer.shape
-        modules = {"gate_up_proj": names.up, "down_proj": (names.down,)}.get(kind)
-        if not modules or len(shape) != 3:
-            yield offer.name, _Place(offer)
-            return
-        self._stacks[self._key(f"{block}.experts.{shape[0]}.{modules[0]}.weight")] = offer.name
-        edges = [shape[1] * part // len(modules) for part in range(len(modules) + 1)]
-        for expert in range(shape[0]):
-            for module, rows in zip(modules, map(slice, edges, edges[1:]), strict=True):
-                yield f"{block}.experts.{expert}.{module}.weight", _Place(offer, (expert, rows))
+    def _within(self, offer: Offer) -> list[tuple[str, _Place]]:
+        """Experts that are fused get the names of separate ones."""
+        parts = [*unstacked(offer.name, offer.shape, self._names.experts)]
+        if not parts:
+            return [(offer.name, _Place(offer))]
+        lacked = parts[0][0].replace(".experts.0.", f".experts.{offer.shape[0]}.")
+        self._stacks[self._key(lacked)] = offer.name
+        return [(name, _Place(offer, cut)) for name, cut in parts]
 
     def _mapped(self, name: str) -> Tensor:
         """A view. If it is of a file, nothing is read yet."""
         if (key := self._key(name)) not in self._places:
             raise CheckpointError(f"tensor {name} is missing")
         place = self._places[key]
-        return place.offer.view()[place.part]
+        return place.cut(place.offer.view()) if place.cut else place.offer.view()
 
     def _key(self, name: str) -> str:
         """The same for every spelling of a name."""

@@ -53,6 +53,10 @@ class BroadcastTensors(Tensors):
 
 def checked_manifest(tensors: NamedTensors, destinations: Destinations, layers: int) -> Manifest:
     """Raises CheckpointError unless every tensor can be written just as a load would hold it."""
+    if packed := sorted(filter(tensors.dtype_of, destinations.packed)):
+        raise CheckpointError(
+            f"the model was loaded from 4-bit matrices, which cannot be updated: {some_of(packed)}"
+        )
     for alias, name in destinations.aliases.items():
         tensors.tie(alias, name)
     manifest, absent = {}, []

@@ -129,8 +129,8 @@ def test_modelopt_may_name_its_algorithm_in_its_own_file(tmp_path, in_config):
     expected = outline_of(folder).stored_format
     edit_json(folder / "config.json", quantization_config=in_config)
     assert outline_of(folder).stored_format == expected
-    edit_json(folder / "hf_quant_config.json", quantization={"quant_algo": "NVFP4"})
-    with pytest.raises(CheckpointError, match="'NVFP4', which is not supported"):
+    edit_json(folder / "hf_quant_config.json", quantization={"quant_algo": "INT8"})
+    with pytest.raises(CheckpointError, match="'INT8', which is not supported"):
         outline_of(folder)
 
 
@@ -190,7 +190,7 @@ def test_variants_that_cannot_be_honoured_are_refused_by_name():
         (compressed(FP8, transform_config={"config_groups": {"u": {}}}), "transform_config"),
         ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "'FP8_PB_WO'"),
         ({"quant_method": "modelopt"}, "has ModelOpt's quant_algo"),
-        (mixed("FP8", "NVFP4"), "'NVFP4'"),
+        (mixed("FP8", "W4A8_AWQ"), "'W4A8_AWQ'"),
     ]:
         with pytest.raises(CheckpointError, match=words):
             stored_format(settings)
