@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from ... import four_bit, fp8
 from ...layout import Linear
@@ -127,6 +128,21 @@ def slab_places(
     inner = tl.arange(0, SLABS * WIDTH)[None, :]
     slabs = (inner // WIDTH + first).to(tl.int64)
     return base + (slabs * matrix.all_rows + rows) * WIDTH + inner % WIDTH
+
+
+@triton.jit
+def prefetch(
+    weight: tl.tensor, rows: tl.tensor, first: tl.tensor, SLABS: tl.constexpr, matrix: tl.constexpr
+) -> None:
+    """Fetch so many slabs of rows [R, 1] into L2, from word `first` on. It waits for nothing."""
+    if cuda_capability_geq(9, 0):
+        sectors = tl.arange(0, 2 * SLABS)[None, :]  # of 32 bytes
+        slabs = tl.minimum(sectors // 2 + first // SLAB_WORDS, matrix.stride // SLAB_WORDS - 1)
+        places = (slabs.to(tl.int64) * matrix.all_rows + rows) * SLAB_WORDS + sectors % 2 * 16
+        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        for half in tl.static_range(1 + matrix.gated):
+            own = weight + places + half * matrix.outputs * SLAB_WORDS
+            tl.inline_asm_elementwise(code, "=r,l", [own], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

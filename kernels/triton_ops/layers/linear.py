@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...layout import Activation, Linear
 from ..launch import card_of, ceil_div, launch
-from .four_bit import reordered
+from .four_bit import prefetch, reordered
 from .gated import gated_product
 from .matrix import Matrix, combine, multiply, operands, plain_weight
 from .pointwise import activate
@@ -86,6 +86,8 @@ def _product(
     inputs = x + tl.minimum(tokens, token_count - 1)[None, :] * matrix.depth
     first = part * STEPS // tiles.parts
     steps = (part + 1) * STEPS // tiles.parts - first
+    if tiles.prefetched:
+        prefetch(weight, rows, first * tiles.depth, tiles.prefetched, matrix)
     acc, up = multiply(
         weight, scales, factors, rows, inputs, first * tiles.depth, steps, tiles.depth, matrix
     )

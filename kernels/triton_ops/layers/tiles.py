@@ -21,6 +21,7 @@ class ProductTiles:
     warps: int
     stages: int
     parts: int = 1  # runs that the inner dimension is cut into
+    prefetched: int = 0  # slabs of 4-bit weights, which each program asks for before its inputs
 
 
 SMALLEST = ProductTiles(16, 64, 32, warps=4, stages=2)
@@ -63,6 +64,9 @@ PACKED_TILES = {
 }
 SMALLEST_PACKED = PackedTiles(16, 64, 1, 4, 2)
 MOST_PARTS = 8
+# Memory is idle during the small kernel before a product, and could deliver about this much.
+PREFETCHED_BYTES = 8 << 20
+PREFETCHING_TOKENS = 64  # at most
 
 
 def gated_tiles(tokens: int, outputs: int, depth: int, card: Card) -> ProductTiles | None:
@@ -75,9 +79,7 @@ def gated_tiles(tokens: int, outputs: int, depth: int, card: Card) -> ProductTil
 def product_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
     """Tiles for a half-precision product, or None where cuBLAS is at least as fast."""
     if matrix.kind:
-        is_wide = matrix.all_rows >= 128 * card.multiprocessors
-        choice = _serving(PACKED_TILES["wide" if is_wide else "narrow"], tokens)
-        return choice and _packed_tiles(choice, matrix, card, tokens if split else 0)
+        return _four_bit_tiles(tokens, matrix, card, split)
     if matrix.scales:
         return _fp8_tiles(tokens, matrix, card, split)
     depth, gated = matrix.depth, matrix.gated
@@ -133,11 +135,25 @@ def _serving(table: dict[int, PackedTiles], tokens: float) -> PackedTiles | None
     return next((tiles for most, tiles in table.items() if tokens <= most), None)
 
 
-def _packed_tiles(
-    choice: PackedTiles, matrix: Matrix, card: Card, split_tokens: int = 0
-) -> ProductTiles:
-    """The choice, cut to fit the matrix and the card. Given its tokens, the product is split."""
-    tokens, rows, slabs, warps, stages, resident = choice
+def _four_bit_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
+    is_wide = matrix.all_rows >= 128 * card.multiprocessors
+    if not (choice := _serving(PACKED_TILES["wide" if is_wide else "narrow"], tokens)):
+        return None
+    tiles, parts = _fitted(choice, matrix, card), 1
+    if split:
+        programs = ceil_div(tokens, tiles.tokens) * ceil_div(matrix.outputs, tiles.outputs)
+        steps = matrix.stride // tiles.depth  # a part should have a few, to fill its pipeline
+        room = choice.resident * card.multiprocessors // programs
+        parts = max(1, min(room, steps // 3, MOST_PARTS))
+    slabs = PREFETCHED_BYTES // (matrix.all_rows * SLAB_INPUTS // 2)
+    slabs = min(slabs, matrix.stride // SLAB_WORDS.value) // parts
+    is_worth_it = card.is_hopper and slabs and tokens <= PREFETCHING_TOKENS
+    return replace(tiles, parts=parts, prefetched=power_of_two(slabs) if is_worth_it else 0)
+
+
+def _fitted(choice: PackedTiles, matrix: Matrix, card: Card) -> ProductTiles:
+    """The choice, cut to fit the matrix and the card."""
+    tokens, rows, slabs, warps, stages, _ = choice
     if not card.is_hopper:
         tokens, rows, slabs, warps = _width(tokens), 64, 1, 4
     if matrix.scales > 2:  # with 8 tokens, such short spans would pass through shared memory
@@ -145,11 +161,8 @@ def _packed_tiles(
     slabs = math.gcd(slabs, matrix.stride // SLAB_WORDS.value)
     outputs, depth = rows // (1 + matrix.gated), slabs * SLAB_WORDS.value
     stage_bytes = slabs * (SLAB_INPUTS * (2 * tokens + rows // 2) + 4 * rows * matrix.scales)
-    stages, parts = min(stages, card.shared_bytes // stage_bytes), 1
-    if programs := ceil_div(split_tokens, tokens) * ceil_div(matrix.outputs, outputs):
-        steps = matrix.stride // depth  # a part should have a few, to fill its pipeline
-        parts = max(1, min(resident * card.multiprocessors // programs, steps // 3, MOST_PARTS))
-    return ProductTiles(tokens, outputs, depth, warps, stages, parts)
+    stages = min(stages, card.shared_bytes // stage_bytes)
+    return ProductTiles(tokens, outputs, depth, warps, stages)
 
 
 def expert_tiles(
@@ -159,7 +172,7 @@ def expert_tiles(
     if matrix.kind:
         table = PACKED_TILES["experts"]
         choice = _serving(table, tokens_each) or table[max(table)]
-        return _packed_tiles(SMALLEST_PACKED if element_bytes > 2 else choice, matrix, card)
+        return _fitted(SMALLEST_PACKED if element_bytes > 2 else choice, matrix, card)
     if element_bytes > 2 or _has_fine_scales(matrix):
         return SMALLEST
     if tokens_each > 64 and card.is_hopper:
