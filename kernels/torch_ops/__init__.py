@@ -6,20 +6,12 @@ from .codes import encode_keys, score_codes
 from .eviction import blend_scores, move_entries, remember_queries, total_keys, weigh_keys
 from .experts import mix_experts, route
 from .indexer import score_tokens, top_tokens
-from .layers import (
-    activate,
-    activated_linear,
-    add_norm,
-    linear,
-    linear_in_parts,
-    prepare_linear,
-    rotate_and_cache,
-    rotate_and_cache_row,
-)
+from .layers import activate, activated_linear, add_norm, linear, linear_in_parts, prepare_linear
 from .logits import process_logits
 from .low_rank import add_low_rank
 from .prefix import add_prefixes, prefix_tiling
 from .recurrent import delta_extend, delta_step, gate_heads
+from .rope import rotate_and_cache, rotate_and_cache_row
 from .sampling import report_logprobs, sample, verify
 
 __all__ = [

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import four_bit, fp8
-from ..layout import Activation, ClampedSwiglu, Linear, Norm, PagedKV
+from ..layout import Activation, ClampedSwiglu, Linear, Norm
 
 USUAL_TOKENS = 32  # a hint for oneDNN; any number of tokens works
 ACTIVATIONS = {
@@ -18,42 +18,13 @@ ACTIVATIONS = {
 }
 
 
-def rotate_and_cache(
-    qkv: Tensor,
-    kv: PagedKV,
-    slots: Tensor,
-    angles: Tensor | None,
-    head_norms: tuple[Norm, Norm] | None,
-) -> Tensor:
-    kv_heads = kv.k.shape[1]
-    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
-    if head_norms:
-        q, k = _normalized(q, head_norms[0]), _normalized(k, head_norms[1])
-    if angles is not None:
-        q, k = _rotated(q, angles), _rotated(k, angles)
-    _store(k, kv.k, kv.k_scales, slots)
-    _store(v, kv.v, kv.v_scales, slots)
-    return q.contiguous()
-
-
-def rotate_and_cache_row(
-    q: Tensor, row: Tensor, norm: Norm, kv: PagedKV, slots: Tensor, angles: Tensor
-) -> None:
-    normed = len(norm.weight)
-    k = torch.cat([_normalized(row[:, :normed], norm), row[:, normed:]], 1)[:, None]
-    for x in (q, k):
-        rotated = x[..., -angles.shape[1] :]
-        rotated.copy_(_rotated(rotated, angles))
-    _store(k, kv.k, kv.k_scales, slots)
-
-
 def add_norm(
     residual: Tensor, parts: Tensor | None, norm: Norm, update_norm: Norm | None = None
 ) -> Tensor:
     if parts is not None:
         update = parts[0] if len(parts) == 1 else parts.sum(0)
-        residual += _normalized(update, update_norm) if update_norm else update
-    return _normalized(residual, norm)
+        residual += normalized(update, update_norm) if update_norm else update
+    return normalized(residual, norm)
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
@@ -92,22 +63,8 @@ def activated_linear(x: Tensor, layer: Linear, activation: Activation, gated: bo
     return activate(linear(x, layer), activation, gated)
 
 
-def _store(rows: Tensor, tensor: Tensor, scales: Tensor | None, slots: Tensor) -> None:
-    pages, places = slots // tensor.shape[2], slots % tensor.shape[2]
-    if scales is not None:
-        rows, scales[pages, :, places] = fp8.quantize_rows(rows)
-    tensor[pages, :, places] = rows
-
-
-def _normalized(x: Tensor, norm: Norm) -> Tensor:
+def normalized(x: Tensor, norm: Norm) -> Tensor:
     if norm.bias is None:
         wide = x.to(norm.weight.dtype)
         return F.rms_norm(wide, norm.weight.shape, norm.weight, norm.eps).to(x.dtype)
     return F.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
-
-
-def _rotated(x: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles[:, None].chunk(2, -1)
-    half = cos.shape[-1]
-    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
