@@ -59,6 +59,7 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         # (1 + tanh(y)) / 2 is sigmoid(2y), and the constant is 2 * sqrt(2 / pi).
         return x * _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
+        tl.static_assert(ACTIVATION == "relu", "a clamped activation needs `gated_by`")
         return tl.maximum(x, 0.0)
 
 

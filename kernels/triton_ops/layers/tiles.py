@@ -45,13 +45,21 @@ PACKED_TILES = {
         16: PackedTiles(16, 128, 1, 4, 5),
         32: PackedTiles(32, 128, 1, 4, 4),
         64: PackedTiles(64, 128, 1, 4, 3),
-        1024: PackedTiles(128, 128, 1, 8, 4),
+        128: PackedTiles(128, 128, 1, 8, 4),
+        1024: PackedTiles(128, 256, 1, 8, 4),
     },
     "narrow": {
+        8: PackedTiles(8, 64, 2, 4, 6),
+        16: PackedTiles(16, 64, 2, 4, 5),
+        64: PackedTiles(32, 64, 2, 4, 4),
+        128: PackedTiles(64, 128, 1, 8, 5),
+        1024: PackedTiles(128, 128, 1, 8, 4),
+    },
+    "split": {  # narrow ones whose result may come in parts
         8: PackedTiles(8, 64, 2, 4, 6, resident=3),
         16: PackedTiles(16, 64, 2, 4, 4, resident=3),
-        64: PackedTiles(32, 64, 2, 4, 4, resident=2),
-        128: PackedTiles(64, 128, 1, 8, 5),
+        32: PackedTiles(32, 128, 1, 4, 5, resident=2),
+        64: PackedTiles(64, 128, 1, 4, 4, resident=2),
         1024: PackedTiles(128, 128, 1, 8, 4),
     },
     "experts": {  # by the tokens that an expert gets on average; the last serves any more
@@ -137,7 +145,8 @@ def _serving(table: dict[int, PackedTiles], tokens: float) -> PackedTiles | None
 
 def _four_bit_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
     is_wide = matrix.all_rows >= 128 * card.multiprocessors
-    if not (choice := _serving(PACKED_TILES["wide" if is_wide else "narrow"], tokens)):
+    table = PACKED_TILES["wide" if is_wide else "split" if split else "narrow"]
+    if not (choice := _serving(table, tokens)):
         return None
     tiles, parts = _fitted(choice, matrix, card), 1
     if split:
