@@ -181,7 +181,7 @@ class FourBit(WeightFormat):
             return weight
         kind, size = self.schemes[0].kind, self.schemes[0].group_sizes[0]
         steps = (weight.unpacked(torch.float32) * 2**7).round_()
-        groups = torch.tensor(shard.columns) // (size if size > 0 else shard.inputs)
+        groups = runs_of(size if size > 0 else shard.inputs, shard)
         ones = steps.new_ones(len(steps), int(groups[-1]) + 1, dtype=torch.uint8)
         if kind == "uint4":
             zeros = ones * (four_bit.MIDDLE if self.is_symmetric else four_bit.MIDDLE - 1)
@@ -192,6 +192,11 @@ class FourBit(WeightFormat):
             return FourBitWeight.of(Codes(kind, codes, groups, ones * (127 - 7)))
         one, factor = 0x38, steps.new_full((1,), 2.0**-7)
         return FourBitWeight.of(Codes(kind, codes, groups, ones * one, factor=factor))
+
+
+def runs_of(size: int, shard: Shard) -> Tensor:
+    """Each column's group, where groups are runs of so many inputs."""
+    return torch.arange(shard.columns.start, shard.columns.stop) // size
 
 
 def _even_group(groups: Tensor, sizes: tuple[int, ...]) -> int | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...kernels.four_bit import MIDDLE, nibbles
 from ..errors import CheckpointError
 from .format import Shard
-from .four_bit import Codes, Scheme
+from .four_bit import Codes, Scheme, runs_of
 from .fp8 import refuse_smoothing
 from .tensors import Tensors, type_name
 
@@ -29,7 +29,7 @@ class Awq(Scheme):
         at = shard.module
         if tensors.dtype_of(smoothing := f"{at.rpartition('.')[0]}.act.scales"):
             raise CheckpointError(f"tensor {smoothing} rescales inputs, which is not supported")
-        count, groups = _runs(tensors, f"{at}.scales", 0, self.group_sizes, shard)
+        count, groups = _groups(tensors, f"{at}.scales", 0, self.group_sizes, shard)
 
         def by_output(name: str, height: int, part: slice) -> Tensor:
             shape, words = (height, -(-shard.outputs // 8)), _covering(shard.rows, 8)
@@ -56,7 +56,7 @@ class Gptq(Scheme):
         at, rows = shard.module, shard.rows
         shape, words = (-(-shard.inputs // 8), shard.outputs), _covering(shard.columns, 8)
         packed = _stored(tensors, f"{at}.qweight", torch.int32, shape, (words, shard.part[0]))
-        count, groups = _runs(tensors, f"{at}.scales", 0, self.group_sizes, shard, f"{at}.g_idx")
+        count, groups = _groups(tensors, f"{at}.scales", 0, self.group_sizes, shard, f"{at}.g_idx")
         shape, words = (count, -(-shard.outputs // 8)), _covering(rows, 8)
         zeros = _stored(tensors, f"{at}.qzeros", torch.int32, shape, (slice(None), words))
         zeros = _within(nibbles(zeros + 0x11111111 * self.lowers_zeros), rows, 8).T
@@ -80,7 +80,7 @@ class PackQuantized(Scheme):
     def read(self, tensors: Tensors, shard: Shard) -> Codes:
         at, rows = f"{shard.module}.weight_", shard.rows
         codes = _along_inputs(tensors, at + "packed", torch.int32, shard)
-        count, groups = _runs(tensors, at + "scale", 1, self.group_sizes, shard, at + "g_idx")
+        count, groups = _groups(tensors, at + "scale", 1, self.group_sizes, shard, at + "g_idx")
         scales = tensors.read(at + "scale", (shard.outputs, count), torch.float32, shard.part[:1])
         zeros = torch.full_like(scales, MIDDLE, dtype=torch.uint8)
         if tensors.dtype_of(name := at + "zero_point"):
@@ -116,7 +116,7 @@ class Nvfp4(Scheme):
         name = f"{at}.{self.whole_scale}"
         factor = tensors.read(name, (1,) if tensors.shape_of(name) else (), torch.float32).view(1)
         _pass_over(tensors, f"{at}.input_global_scale")
-        groups, factor = torch.tensor(shard.columns) // 16, 1 / factor if self.divides else factor
+        groups, factor = runs_of(16, shard), 1 / factor if self.divides else factor
         return Codes(self.kind, codes, groups, scales, factor=factor)
 
 
@@ -138,7 +138,7 @@ class Mxfp4(Scheme):
         at, shape = f"{shard.module}.weight_", (shard.outputs, -(-shard.inputs // 32))
         codes = _along_inputs(tensors, at + "packed", torch.uint8, shard)
         scales = _stored(tensors, at + "scale", torch.uint8, shape, shard.part[:1])
-        return Codes(self.kind, codes, torch.tensor(shard.columns) // 32, scales)
+        return Codes(self.kind, codes, runs_of(32, shard), scales)
 
 
 def _stored(
@@ -175,7 +175,7 @@ def _scales_by_group(tensors: Tensors, shard: Shard, count: int) -> Tensor:
     return tensors.read(name, (count, shard.outputs), torch.float32, part).T
 
 
-def _runs(
+def _groups(
     tensors: Tensors, scales: str, axis: int, sizes: tuple[int, ...], shard: Shard, index: str = ""
 ) -> tuple[int, Tensor]:
     """The number of groups, which the scales have along this axis, and each column's group.
@@ -197,7 +197,7 @@ def _runs(
             f"tensor {scales} has shape {list(shape)}, which fits {fits} of the config's "
             f"group sizes for a matrix of {[shard.outputs, shard.inputs]}"
         )
-    return count, torch.tensor(shard.columns) // fitting[0]
+    return count, runs_of(fitting[0], shard)
 
 
 def _pass_over(tensors: Tensors, name: str) -> None:

@@ -108,6 +108,32 @@ def test_so_are_they_on_a_gpu(tmp_path):
     assert_logprobs_match(load(folder, GPU), save_unpacked(folder, tmp_path / "plain"))
 
 
+@pytest.mark.parametrize("name", ["gpt2", "neox", "deepseek-v3", "qwen3-next"])
+def test_families_that_turn_or_reorder_their_matrices(tiny, tmp_path, name):
+    """GPTQ packs GPT-2's transposed matrices as it does any others."""
+    folder, plain = (shutil.copytree(tiny(name), tmp_path / kind) for kind in ("gptq", "plain"))
+    tensors, meant = stored(folder), stored(folder)
+    turn = torch.t if name == "gpt2" else torch.clone
+    for key, weight in list(meant.items()):
+        module, is_layer = key.removesuffix(".weight"), ".layers." in key or ".h." in key
+        if is_layer and weight.ndim == 2 and all(size % 8 == 0 for size in weight.shape):
+            outputs, inputs = turn(tensors.pop(key)).shape
+            groups = torch.arange(inputs) // 16
+            codes = torch.randint(16, (inputs, outputs))
+            scales = torch.rand(int(groups[-1]) + 1, outputs) * weight.std() / 3
+            words = (codes.unflatten(0, (-1, 8)) << torch.arange(0, 32, 4)[:, None]).sum(1)
+            zeros = torch.full((len(scales), outputs // 8), 0x77777777, dtype=torch.int32)
+            own = {"qweight": words.int(), "scales": scales, "qzeros": zeros}
+            tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in own.items()}
+            meant[key] = turn(((codes - 8) * scales[groups]).T).contiguous()
+    store(folder, tensors)
+    store(plain, meant)
+    edit_json(folder / "config.json", quantization_config=GPTQ | {"group_size": 16})
+    engine = load(folder)
+    assert engine.model.decoder.layers[0].mlp.sizes[-1].unpacks
+    assert_logprobs_match(engine, plain)
+
+
 def test_two_ranks_cut_groups_that_are_not_runs(tmp_path):
     folder = published("gptq-act-order", tmp_path)
     with closing(load(folder, tensor_parallel_size=2)) as engine:
