@@ -24,7 +24,6 @@ SMALL_FILES = (
 MODELOPT_FILE = "hf_quant_config.json"
 ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 PROBES, PROBE_BYTES = 1024, 16 << 10
-MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 DOWNLOAD_THREADS = 8
 
 
@@ -91,8 +90,7 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Equal for copies of a checkpoint. A file of over 16 MiB is probed at even distances."""
         digest = hashlib.sha256()
-        names = [*SMALL_FILES, *([MODELOPT_FILE] if self._is_modelopt() else [])]
-        for path in [*filter(None, map(self.find, names)), *self.weight_files()]:
+        for path in [*filter(None, map(self.find, SMALL_FILES)), *self.weight_files()]:
             size = path.stat().st_size
             digest.update(size.to_bytes(8))
             with path.open("rb") as file:
@@ -100,18 +98,6 @@ class Checkpoint:
                     file.seek(start)
                     digest.update(file.read(PROBE_BYTES))
         return digest.hexdigest()
-
-    def _is_modelopt(self) -> bool:
-        """Whether ModelOpt's file may describe the weights.
-
-        Release 0.1.0 never counted that file. It ran only block-scaled and unquantised weights.
-        """
-        if not self.find(MODELOPT_FILE):
-            return False
-        match self.read_json("config.json"):
-            case {"quantization_config": {"quant_method": "fp8"}}:
-                return False
-        return any(b'.weight_scale"' in _header(path) for path in self.weight_files())
 
     @cached_property
     def _snapshot(self) -> "Snapshot | None":
@@ -126,12 +112,6 @@ def name_and_revision(given: str) -> tuple[str, str | None]:
     """Of a folder, or of a hub name that may end in @revision."""
     name, _, revision = given.partition("@")
     return (given, None) if Path(given).expanduser().is_dir() else (name, revision or None)
-
-
-def _header(path: Path) -> bytes:
-    """The JSON in which a safetensors file lists its tensors."""
-    with path.open("rb") as file:
-        return file.read(min(int.from_bytes(file.read(8), "little"), MOST_HEADER_BYTES))
 
 
 def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

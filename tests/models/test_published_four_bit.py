@@ -273,17 +273,3 @@ def test_a_shape_gets_seeded_codes_as_large_as_plain_weights(settings):
     is_attention_packed = packed.layers[0].mixer.sizes[0].unpacks
     assert is_attention_packed == (settings["quant_method"] != "mxfp4")
     assert costs.layer_bytes(packed) < costs.layer_bytes(plain) / 2
-
-
-def test_modelopts_file_counts_in_the_fingerprint_only_where_it_describes_weights(tmp_path):
-    def counts(folder):
-        before = Checkpoint(str(folder)).fingerprint()
-        edit_json(folder / "hf_quant_config.json", quantization={"quant_algo": "FP8"})
-        return Checkpoint(str(folder)).fingerprint() != before
-
-    folder = published("modelopt", tmp_path)
-    assert not counts(save_unpacked(folder, tmp_path / "plain"))
-    assert counts(folder)
-    (folder / "hf_quant_config.json").unlink()
-    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
-    assert not counts(folder)
