@@ -38,6 +38,7 @@ class Kernels:
         self.move_entries = ops.move_entries
         self.rotate_and_cache = ops.rotate_and_cache
         self.rotate_and_cache_row = ops.rotate_and_cache_row
+        self.rotate_queries = ops.rotate_queries
         self.delta_step = ops.delta_step
         self.delta_extend = ops.delta_extend
         self.gate_heads = ops.gate_heads

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from ..kernels.delta_layout import DeltaInputs
@@ -24,6 +25,11 @@ class Query(NamedTuple):
 class CacheAccess(Protocol):
     """The cache during one pass. It decides where tokens go, and which entries each query sees."""
 
+    @property
+    def keeps_queries(self) -> bool:
+        """Whether `observe` needs those of rows whose outputs nobody wants."""
+        ...
+
     def destination(self, layer: int, keys: str = "k") -> tuple[PagedKV, Tensor]:
         """The layer's cache, or its indexer's, and the slot [T] int32 of each token."""
         ...
@@ -40,6 +46,10 @@ class CacheAccess(Protocol):
         """Carry each sequence's state past its tokens. Returns their outputs [T, Hv, V]."""
         ...
 
+    def of_rows(self, logit_rows: Tensor) -> "CacheAccess":
+        """One whose `attend` takes and gives these rows alone."""
+        ...
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:
@@ -50,3 +60,9 @@ class Batch:
     adapters: Tensor  # [T] int32, the number of each token's LoRA adapter
     logit_rows: Tensor  # [R] int32, rows that need logits; none when only rectifying
     cache: CacheAccess
+
+    def of_logit_rows(self) -> "Batch":
+        """For the last layers, if they write no cache."""
+        rows = self.logit_rows
+        columns = (x.index_select(0, rows) for x in (self.tokens, self.positions, self.adapters))
+        return Batch(*columns, torch.arange(len(rows), out=rows.clone()), self.cache.of_rows(rows))

@@ -31,6 +31,7 @@ class CacheSpec:
     value_dim: int  # with no tensor "v", the values are so many leading channels of the keys
     window: int | None = None  # the latest tokens that a query sees; None for all
     state: tuple[int, ...] = ()  # the float32 values in each of its contiguous pieces
+    lender: int | None = None  # an earlier layer whose tensors it reads, having none of its own
 
     @property
     def state_bytes(self) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .spec import LayerSpec, MixerSpec
+from .spec import LayerSpec, MixerSpec, MlpSpec
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class DecoderConfig:
     rounds_embedding_scale: bool = False  # to the model's type, as it was in training
     logit_divisor: float | None = None
     logit_cap: float | None = None
+    layer_inputs: MlpSpec | None = None  # each layer gates in its own embedding of the token
 
     @property
     def mixers(self) -> list[MixerSpec]:
@@ -29,6 +30,15 @@ class DecoderConfig:
     def top_tokens(self) -> int | None:
         """That a query reads, in a model that was trained with an indexer."""
         return self.layers[0].mixer.top_tokens
+
+    @property
+    def caching_layers(self) -> int:
+        """The first so many. The rest only read caches, so they matter only to rows with logits."""
+        return 1 + max(at for at, mixer in enumerate(self.mixers) if mixer.cache.lender is None)
+
+    @property
+    def can_evict(self) -> bool:
+        return not self.top_tokens and not any(mixer.cache.state for mixer in self.mixers)
 
     def longrope_factors(self, max_len: int) -> Literal["short", "long"] | None:
         """Those that a job with this limit gets, in a model that has both."""

@@ -5,17 +5,21 @@ from collections.abc import Iterator
 
 from ..kernels.delta_layout import CHUNK
 from .decoder import Decoder
-from .spec import DeltaNetSpec, ExpertsSpec, LayerSpec, MixerSpec
+from .spec import DeltaNetSpec, ExpertsSpec, LayerSpec, MixerSpec, MlpSpec
 from .weights.format import Size
 
 
-def _matrices(decoder: Decoder, tokens: float) -> Iterator[tuple[Size, float]]:
+def _matrices(
+    decoder: Decoder, tokens: float, layers: int | None = None
+) -> Iterator[tuple[Size, float]]:
     """Each with the share of it that so many tokens use, if all experts are equally likely."""
-    for layer, spec in zip(decoder.layers, decoder.config.layers, strict=True):
-        yield from ((size, 1.0) for size in layer.mixer.sizes + layer.mlp.sizes)
-        if isinstance(experts := spec.mlp, ExpertsSpec):
+    if decoder.layer_inputs:
+        yield decoder.layer_inputs.projection.size, 1.0
+    for layer, spec in zip(decoder.layers[:layers], decoder.config.layers[:layers], strict=True):
+        yield from ((size, 1.0) for size in layer.sizes)
+        if isinstance(experts := spec.side_experts or spec.mlp, ExpertsSpec):
             share = 1 - (1 - experts.routing.chosen / experts.count) ** tokens
-            yield from ((size, share) for size in layer.mlp.expert_sizes)
+            yield from ((size, share) for size in layer.expert_sizes)
 
 
 def layer_bytes(decoder: Decoder, tokens: float = math.inf) -> float:
@@ -30,13 +34,14 @@ def step_bytes(decoder: Decoder, tokens: float = math.inf) -> float:
 
 def held_bytes(decoder: Decoder) -> float:
     """Of all the weights."""
-    vocabulary = decoder.vocabulary
-    return step_bytes(decoder) + (0 if vocabulary.is_tied else vocabulary.embedding.nbytes)
+    vocabulary, inputs = decoder.vocabulary, decoder.layer_inputs
+    tables = 0 if vocabulary.is_tied else vocabulary.embedding.nbytes
+    return step_bytes(decoder) + tables + (inputs.table.nbytes if inputs else 0)
 
 
-def token_weights(decoder: Decoder) -> float:
-    """The weights that one token is multiplied by, in all layers."""
-    return sum(size.weights * share for size, share in _matrices(decoder, 1))
+def token_weights(decoder: Decoder, layers: int | None = None) -> float:
+    """The weights that one token is multiplied by, in all layers or in the first so many."""
+    return sum(size.weights * share for size, share in _matrices(decoder, 1, layers))
 
 
 def attention_channels(mixer: MixerSpec) -> int:
@@ -59,10 +64,17 @@ def state_products(decoder: Decoder) -> int:
 
 def activation_bytes(decoder: Decoder) -> int:
     """A bound on what one token holds at once during a pass."""
-    hidden = decoder.config.hidden
+    config, hidden = decoder.config, decoder.config.hidden
+
+    def mlp_channels(mlp: MlpSpec | ExpertsSpec) -> int:
+        if isinstance(mlp, MlpSpec):
+            return 3 * mlp.width
+        # A layer's parts are held while the next one makes its own.
+        parts = mlp.routing.chosen * (mlp.width + 2 * hidden)
+        return parts + (mlp_channels(mlp.shared) if mlp.shared else 0)
 
     def channels(layer: LayerSpec) -> int:
-        mixer, mlp = layer.mixer, layer.mlp
+        mixer = layer.mixer
         total = 6 * hidden + 4 * (mixer.top_tokens or 0)
         if isinstance(mixer, DeltaNetSpec):
             total += 2 * mixer.sizes.channels + 2 * mixer.heads * (mixer.value_dim + CHUNK + 3)
@@ -70,16 +82,14 @@ def activation_bytes(decoder: Decoder) -> int:
             total += 4 * mixer.heads * mixer.cache.keys.width
         if mixer.indexer:
             total += 2 * mixer.indexer.heads * mixer.indexer.dim
-        if not isinstance(mlp, ExpertsSpec):
-            return total + 3 * mlp.width
-        # A layer's parts are held while the next one makes its own.
-        total += mlp.routing.chosen * (mlp.width + 2 * hidden)
-        return total + (3 * mlp.shared.width if mlp.shared else 0)
+        return total + sum(map(mlp_channels, layer.mlps))
 
-    return max(map(channels, decoder.config.layers)) * decoder.dtype.itemsize
+    inputs = 3 * len(config.layers) * config.layer_inputs.width if config.layer_inputs else 0
+    return (inputs + max(map(channels, config.layers))) * decoder.dtype.itemsize
 
 
 def unpacked_weight_bytes(decoder: Decoder) -> int:
     """Of the largest quantised matrix, once a long prefill has unpacked it."""
-    sizes = (size for layer in decoder.layers for size in layer.mixer.sizes + layer.mlp.sizes)
+    sizes = [size for layer in decoder.layers for size in layer.sizes]
+    sizes += [decoder.layer_inputs.projection.size] if decoder.layer_inputs else []
     return max((size.weights for size in sizes if size.unpacks), default=0) * decoder.dtype.itemsize

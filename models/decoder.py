@@ -1,20 +1,26 @@
 """The decoder-only transformer that every family configures."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ..kernels.layout import Norm
 from .batch import Batch
 from .layers.delta_net import GatedDeltaNet
-from .layers.grouped import GroupedAttention
+from .layers.grouped import BorrowingAttention, GroupedAttention
 from .layers.latent import LatentAttention
+from .layers.layer_inputs import InputGate, LayerInputs
 from .layers.mixer import Mixer
 from .layers.mlp import Mixture, Mlp
+from .layers.side_experts import SideExperts
 from .layers.vocabulary import Vocabulary
+from .rope import Rope, Rotation
 from .spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LatentAttentionSpec, LayerSpec
+from .weights.format import Size
 from .weights.loader import Loader
 
-MIXERS = {
+MIXERS: dict[type, Callable[..., Mixer]] = {
     AttentionSpec: GroupedAttention,
     LatentAttentionSpec: LatentAttention,
     DeltaNetSpec: GatedDeltaNet,
@@ -30,14 +36,32 @@ class Layer:
             return load.norm(at + name, hidden) if name else None
 
         self.mixer_norm = norm(names.mixer_norm)
-        self.mixer: Mixer = MIXERS[type(spec.mixer)](load, at, spec.mixer, index)
+        mixer = MIXERS[type(spec.mixer)]
+        if spec.mixer.cache.lender is not None:
+            mixer = BorrowingAttention
+        self.mixer: Mixer = mixer(load, at, spec.mixer, index)
         self.mixer_output_norm = norm(names.mixer_output_norm)
         self.mlp_norm = norm(names.mlp_norm)
         if isinstance(spec.mlp, ExpertsSpec):
             self.mlp = Mixture(load, at, spec.mlp)
         else:
             self.mlp = Mlp(load, [at + name for name in names.up], at + names.down, spec.mlp)
+        self.side_experts = spec.side_experts and SideExperts(load, at, spec.side_experts)
         self.mlp_output_norm = norm(names.mlp_output_norm)
+        self.input_gate = load.config.layer_inputs and InputGate(load, at, load.config.layer_inputs)
+        self.scalar = None
+        if names.layer_scalar:
+            self.scalar = load.hold(load.vector(at + names.layer_scalar, 1))
+
+    @property
+    def sizes(self) -> list[Size]:
+        """Of the matrices that every token goes through."""
+        parts = self.mixer, self.mlp, self.side_experts, self.input_gate
+        return [size for part in parts if part for size in part.sizes]
+
+    @property
+    def expert_sizes(self) -> tuple[Size, ...]:
+        return (self.side_experts or self.mlp).expert_sizes
 
 
 class Decoder:
@@ -54,7 +78,9 @@ class Decoder:
         if names.positions:
             table = load.plain(names.root + names.positions, config.context, config.hidden)
             self._positions = table.values
+        self.layer_inputs = config.layer_inputs and LayerInputs(load, config.layer_inputs)
         self.layers = [Layer(load, spec, index) for index, spec in enumerate(config.layers)]
+        self._last_writer = self.layers[config.caching_layers - 1]
         self._final_norm = load.norm(names.root + names.final_norm, config.hidden)
         load.warn_of_unused()
         self.destinations = load.destinations
@@ -69,27 +95,30 @@ class Decoder:
 
     def forward(self, batch: Batch) -> Tensor | None:
         """Extend the cache; return final states [R, hidden], or None if no row needs logits."""
-        positions = batch.positions
         self.lora.choose(batch.adapters)
         residual = self.vocabulary.embed(batch.tokens)
         if self._positions is not None:
-            residual += self._positions.index_select(0, positions)
-        rotations = {rope: table.at(positions) for rope, table in self._rotations.items()}
+            residual += self._positions.index_select(0, batch.positions)
+        inputs = self.layer_inputs.forward(batch.tokens, residual) if self.layer_inputs else None
+        rotations, last = self._rotations_at(batch.positions), self._last_with_all_rows(batch)
 
         update = update_norm = None  # the last MLP's output, which the next norm adds on its way
         for layer in self.layers:
-            mixer, is_last = layer.mixer, layer is self.layers[-1]
+            mixer, is_last, rows = layer.mixer, layer is last, batch.logit_rows
             normed = self._add_norm(residual, update, layer.mixer_norm, update_norm)
             attended = mixer.forward(normed, mixer.rope and rotations[mixer.rope], batch, is_last)
-            # Past the last layer's cache, only the rows that need logits matter.
-            if attended is None or (is_last and len(batch.logit_rows) == 0):
+            # Once every cache is written, only the rows that need logits matter.
+            if attended is None or (is_last and len(rows) == 0):
                 return None
             if is_last:
-                attended = attended.index_select(0, batch.logit_rows)
-                residual = residual.index_select(0, batch.logit_rows)
-                self.lora.choose(batch.adapters, batch.logit_rows)
+                attended, residual = attended.index_select(0, rows), residual.index_select(0, rows)
+                inputs = None if inputs is None else inputs.index_select(0, rows)
+                self.lora.choose(batch.adapters, rows)
+                if layer is not self.layers[-1]:
+                    batch = batch.of_logit_rows()
+                    rotations = self._rotations_at(batch.positions)
             update = self._after_mixer(layer, residual, attended)
-            update_norm = layer.mlp_output_norm
+            update, update_norm = self._after_mlp(layer, residual, update, inputs)
         return self._add_norm(residual, update, self._final_norm, update_norm)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -100,6 +129,15 @@ class Decoder:
         """In the model's type, on its device."""
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
+    def _rotations_at(self, positions: Tensor) -> dict[Rope, Rotation]:
+        return {rope: table.at(positions) for rope, table in self._rotations.items()}
+
+    def _last_with_all_rows(self, batch: Batch) -> Layer:
+        """Layers that borrow their caches are spared the rows without logits, if there are any."""
+        if self._last_writer is self.layers[-1] or batch.cache.keeps_queries:
+            return self.layers[-1]
+        return self._last_writer if len(batch.logit_rows) < len(batch.tokens) else self.layers[-1]
+
     def _after_mixer(self, layer: Layer, residual: Tensor, attended: Tensor) -> Tensor:
         """Add the mixer's output to the residual; return the MLP's, in parts [S, T, hidden]."""
         projected = self.ranks.summed(layer.mixer.out.in_parts(attended), self.dtype)
@@ -109,7 +147,22 @@ class Decoder:
         else:
             norms = layer.mlp_norm, layer.mixer_output_norm
             normed = self._add_norm(residual, projected, *norms)
-        return self.ranks.summed(layer.mlp.forward(normed), self.dtype)
+        update = self.ranks.summed(layer.mlp.forward(normed), self.dtype)
+        return layer.side_experts.forward(residual, update) if layer.side_experts else update
+
+    def _after_mlp(
+        self, layer: Layer, residual: Tensor, update: Tensor, inputs: Tensor | None
+    ) -> tuple[Tensor | None, Norm | None]:
+        """End the layer. Returns what is yet to be added to the residual, and the norm of that."""
+        norm = layer.mlp_output_norm
+        if layer.input_gate and inputs is not None:
+            self._add_norm(residual, update, None, norm)
+            update = layer.input_gate.forward(residual, inputs[:, layer.mixer.index])
+            norm = layer.input_gate.norm
+        if layer.scalar is None:
+            return update, norm
+        self._add_norm(residual, update, None, norm).mul_(layer.scalar)
+        return None, None
 
     def _add_norm(
         self,

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 # What a multimodal checkpoint may put before the names of its text half.
 WRAPPER_ROOTS = ("model.language_model.", "language_model.")
-# Tensors that text has no use for: a wrapper's vision half, layers that predict further tokens,
+# Tensors that text has no use for: a wrapper's other halves, layers that predict further tokens,
 # buffers that older code saved, and scales for activations and caches, which are measured here.
 IDLE_TENSORS = re.compile(
     r"^(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\."
+    r"|^(model\.)?(audio_tower|embed_audio|embed_vision)\."
     r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
     r"|\.(attn|attention)\.(masked_)?bias$"
     r"|\.(input|output|activation|q|k|v|kv|prob)_scale$"
@@ -46,6 +47,7 @@ class Names:
     positions: str | None = None  # a learned table, in place of RoPE
     mixer_output_norm: str | None = None
     mlp_output_norm: str | None = None
+    layer_scalar: str | None = None  # multiplies the residual stream at the end of a layer
     head_norms: tuple[str, ...] = ()
     experts: ExpertNames = ExpertNames()
     draft_layers: bool = False  # layers past the last predict further tokens, and are not run
@@ -73,6 +75,7 @@ GEMMA_NAMES = replace(
     mlp_norm="pre_feedforward_layernorm",
     mlp_output_norm="post_feedforward_layernorm",
 )
+GEMMA4_NAMES = replace(GEMMA_NAMES, layer_scalar="layer_scalar")
 OLMO_NAMES = replace(GEMMA_NAMES, mixer_norm=None, mlp_norm=None)
 GLM_NAMES = replace(LLAMA_NAMES, up=("mlp.gate_up_proj",))
 GLM4_NAMES = replace(

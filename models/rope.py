@@ -48,6 +48,7 @@ class Rope:
     context: int  # the longest text that the stretching is meant for
     query_growth: QueryGrowth | None = None
     short: "Rope | None" = None  # takes over in a job whose rows all fit its context
+    spread: bool = False  # the checkpoint pairs a channel with the one half a whole head away
 
     @classmethod
     def from_config(cls, config: dict[str, Any], channels: int) -> Self:
@@ -63,6 +64,11 @@ class Rope:
                 return cls(base, 1.0, context)
             case "linear":
                 return cls(base / options["factor"], 1.0, context)
+            case "proportional":  # the fastest pairs of a whole head's turn, and the rest do not
+                pairs = int(((config | options).get("partial_rotary_factor") or 1) * channels // 2)
+                if not 0 < pairs <= len(base):
+                    raise ValueError(f"RoPE on {2 * pairs} of a head's {channels} channels")
+                return cls(base[:pairs] / options.get("factor", 1), 1.0, context, spread=True)
             case "llama3":
                 return cls(_llama3(base, options, trained), 1.0, context)
             case "yarn":
@@ -80,7 +86,7 @@ class Rope:
             case other:
                 raise CheckpointError(
                     f"RoPE type {other!r} is not supported; these are: default, dynamic, linear, "
-                    "llama3, longrope and yarn"
+                    "llama3, longrope, proportional and yarn"
                 )
 
     def within(self, max_len: int) -> "Rope":

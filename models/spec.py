@@ -25,13 +25,17 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     output_gate: bool = False  # each query head is followed by as many channels, which gate it
+    norms_values: bool = False  # each head, with no weights
+    values_from_keys: bool = False  # they are the keys' projection, before its norm and RoPE
+    lender: int | None = None  # an earlier layer whose keys and values it reads, making none
+    sinks: bool = False  # each head has a learned logit in its softmax, which has no value
     indexer: ClassVar[None] = None
     top_tokens: ClassVar[None] = None
 
     @property
     def cache(self) -> CacheSpec:
         keys, values = (CacheTensor(name, self.kv_heads, self.head_dim) for name in "kv")
-        return CacheSpec((keys, values), self.head_dim, self.window)
+        return CacheSpec((keys, values), self.head_dim, self.window, lender=self.lender)
 
     @property
     def query_dim(self) -> int:
@@ -150,3 +154,8 @@ MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaNetSpec
 class LayerSpec:
     mixer: MixerSpec
     mlp: MlpSpec | ExpertsSpec
+    side_experts: ExpertsSpec | None = None  # beside the MLP, with norms of their own
+
+    @property
+    def mlps(self) -> list[MlpSpec | ExpertsSpec]:
+        return [self.mlp, self.side_experts] if self.side_experts else [self.mlp]

@@ -11,7 +11,7 @@ from .logits import process_logits
 from .low_rank import add_low_rank
 from .prefix import add_prefixes, prefix_tiling
 from .recurrent import delta_extend, delta_step, gate_heads
-from .rope import rotate_and_cache, rotate_and_cache_row
+from .rope import rotate_and_cache, rotate_and_cache_row, rotate_queries
 from .sampling import report_logprobs, sample, verify
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "report_logprobs",
     "rotate_and_cache",
     "rotate_and_cache_row",
+    "rotate_queries",
     "route",
     "sample",
     "score_blocks",

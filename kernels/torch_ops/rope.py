@@ -1,6 +1,7 @@
 """Everything between the QKV product and attention."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import fp8
@@ -14,16 +15,23 @@ def rotate_and_cache(
     slots: Tensor,
     angles: Tensor | None,
     head_norms: tuple[Norm, Norm] | None,
+    norms_values: bool = False,
 ) -> Tensor:
     kv_heads = kv.k.shape[1]
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if head_norms:
         q, k = normalized(q, head_norms[0]), normalized(k, head_norms[1])
+        if norms_values:
+            v = F.rms_norm(v, v.shape[2:], eps=head_norms[1].eps)
     if angles is not None:
         q, k = _rotated(q, angles), _rotated(k, angles)
     _store(k, kv.k, kv.k_scales, slots)
     _store(v, kv.v, kv.v_scales, slots)
     return q.contiguous()
+
+
+def rotate_queries(q: Tensor, angles: Tensor, norm: Norm) -> Tensor:
+    return _rotated(normalized(q, norm), angles)
 
 
 def rotate_and_cache_row(

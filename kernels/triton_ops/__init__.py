@@ -11,7 +11,7 @@ from .layers.linear import activated_linear, linear, linear_in_parts
 from .layers.low_rank import add_low_rank
 from .layers.matrix import prepare_linear
 from .layers.pointwise import activate, add_norm
-from .layers.rope import rotate_and_cache
+from .layers.rope import rotate_and_cache, rotate_queries
 from .layers.routing import route
 from .recurrent.chunks import delta_extend
 from .recurrent.gates import gate_heads
@@ -50,6 +50,7 @@ __all__ = [
     "report_logprobs",
     "rotate_and_cache",
     "rotate_and_cache_row",
+    "rotate_queries",
     "route",
     "sample",
     "score_blocks",

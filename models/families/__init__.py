@@ -10,7 +10,7 @@ from ..errors import CheckpointError
 from ..names import LLAMA_NAMES, Names
 from ..weights.choice import stored_format
 from ..weights.format import WeightFormat
-from . import gemma, hybrids, mixtures, plain, variants
+from . import gemma, gemma4, hybrids, mixtures, plain, variants
 from .options import refuse_unfollowed
 from .plain import Json
 
@@ -31,12 +31,14 @@ class Architecture(NamedTuple):
 PARTIAL_ROPE = ("partial_rotary_factor",)
 DUAL_CHUNKS = ("dual_chunk_attention_config",)
 GEMMA_OPTIONS = ("final_logit_softcapping", "query_pre_attn_scalar")
+GEMMA4_OPTIONS = ("final_logit_softcapping", "use_bidirectional_attention", *PARTIAL_ROPE)
 FAMILIES = {  # keyed by the checkpoint's model_type
     "deepseek_v2": Family(mixtures.deepseek_v2),
     "deepseek_v3": Family(mixtures.deepseek_v3, names.DEEPSEEK_NAMES),
     "deepseek_v32": Family(mixtures.deepseek_v32, names.DEEPSEEK_NAMES),
     "gemma2": Family(gemma.gemma2, names.GEMMA_NAMES, (*GEMMA_OPTIONS, "attn_logit_softcapping")),
     "gemma3_text": Family(gemma.gemma3, names.GEMMA_NAMES, GEMMA_OPTIONS),
+    "gemma4_text": Family(gemma4.gemma4, names.GEMMA4_NAMES, GEMMA4_OPTIONS),
     "glm": Family(variants.glm, names.GLM_NAMES, PARTIAL_ROPE),
     "glm4": Family(variants.glm, names.GLM4_NAMES, PARTIAL_ROPE),
     "glm4_moe": Family(mixtures.glm4_moe, names.DEEPSEEK_NAMES, PARTIAL_ROPE),
@@ -67,6 +69,7 @@ FAMILIES = {  # keyed by the checkpoint's model_type
 # Multimodal models, with what holds for their text half if neither config says otherwise.
 WRAPPERS: dict[str, Json] = {
     "gemma3": {"model_type": "gemma3_text", "tie_word_embeddings": True},
+    "gemma4": {"model_type": "gemma4_text", "tie_word_embeddings": True},
     "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
     "qwen3_5": {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": {"model_type": "qwen3_5_moe_text"},

@@ -1,6 +1,7 @@
 """What every kind of attention layer shows to the decoder and to the runtime's back ends."""
 
 from abc import abstractmethod
+from typing import TypedDict
 
 from torch import Tensor
 
@@ -11,10 +12,20 @@ from ..weights.loader import Loader
 from .mixer import Mixer
 
 
+class Softmax(TypedDict):
+    """A layer's options, as keywords of the attention kernels."""
+
+    scale: float
+    cap: float | None
+    sinks: Tensor | None  # [Hq] float32; if a row is attended in parts, only one may count them
+
+
 class Attention(Mixer):
+    group_sinks: Tensor | None = None  # of the heads that `whole_groups` gives
+
     def __init__(self, load: Loader, spec: AttentionSpec | LatentAttentionSpec, index: int) -> None:
-        self.index, self.scale, self.logit_cap = index, spec.scale, spec.logit_cap
-        self.rope = spec.rope
+        self.index, self.rope = index, spec.rope
+        self.softmax = Softmax(scale=spec.scale, cap=spec.logit_cap, sinks=None)
         self._kernels, self._ranks = load.kernels, load.ranks
         self._head_copies = max(1, load.ranks.size // spec.kv_heads)
 

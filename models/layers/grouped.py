@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..batch import CacheAccess, Query
+from ..errors import CheckpointError
 from ..rope import Rotation
 from ..spec import AttentionSpec
 from ..weights.loader import Loader
@@ -47,6 +48,20 @@ def _paired_by_halves(spec: AttentionSpec) -> Tensor:
     return order.flatten()
 
 
+def _turning_first(spec: AttentionSpec) -> Tensor | None:
+    """The order of a head's channels that gathers the pairs of a spread RoPE, as kernels want."""
+    if not (spec.rope and spec.rope.spread):
+        return None
+    halves = torch.arange(spec.head_dim).view(2, -1)
+    return torch.cat([x.flatten() for x in halves.tensor_split([len(spec.rope.frequencies)], 1)])
+
+
+def _in_first_heads(channels: Tensor, heads: int, all_heads: int) -> Tensor:
+    """The order of a product's outputs in which its first heads have these channels."""
+    order = torch.arange(all_heads * len(channels)).view(all_heads, -1)
+    return torch.cat([order[:heads, channels], order[heads:]]).flatten()
+
+
 def _gates_last(spec: AttentionSpec) -> Tensor:
     """The order of QKV's outputs that takes each head's gate from behind its query."""
     assert not spec.interleaved, "the two orders would have to be combined"
@@ -64,7 +79,8 @@ class GroupedAttention(Attention):
         own = [load.ranks.heads(heads, self._dim) for heads in counts]
         order, joint = None, at + names.qkv[0]
         if len(names.qkv) > 1:
-            parts = list(zip((at + name for name in names.qkv), widths, own, strict=True))
+            modules = (*names.qkv[:2], names.qkv[1]) if spec.values_from_keys else names.qkv
+            parts = list(zip((at + name for name in modules), widths, own, strict=True))
         elif names.qkv_by_head:
             rows = load.ranks.heads(spec.heads, 3 * self._dim)
             parts = [(joint, sum(widths), rows)]
@@ -79,13 +95,23 @@ class GroupedAttention(Attention):
         if spec.interleaved:
             paired = _paired_by_halves(spec.of_one_rank(load.ranks.size))
             order = paired if order is None else order[paired]
+        if (channels := _turning_first(spec)) is not None:
+            if spec.interleaved or spec.output_gate or spec.qk_norm == "all_heads":
+                raise CheckpointError("proportional RoPE is not supported for this family")
+            queries, keys, values = (len(rows) // self._dim for rows in own)
+            gathered = _in_first_heads(channels, queries + keys, queries + keys + values)
+            order = gathered if order is None else order[gathered]
         qkv = (load.projection(name, n, hidden, spec.qkv_bias, rows) for name, n, rows in parts)
         self._qkv = load.fused(*qkv, order=order)  # all query heads, then keys, then values
-        self._head_norms = None
+        self._head_norms, self._norms_values = None, spec.norms_values
         self._all_heads_norm = AllHeadsNorm(load, at, spec) if spec.qk_norm == "all_heads" else None
         if spec.qk_norm == "each_head":
-            q_norm, k_norm = (load.norm(at + name, self._dim) for name in names.head_norms)
+            q_norm, k_norm = (
+                load.norm(at + name, self._dim, order=channels) for name in names.head_norms
+            )
             self._head_norms = q_norm, k_norm
+        if spec.sinks:
+            self._hold_sinks(load, at + "self_attn.sinks", spec)
         self.out = load.fused(
             load.projection(at + names.out, hidden, widths[0], spec.out_bias, columns=own[0])
         )
@@ -99,5 +125,37 @@ class GroupedAttention(Attention):
         if self._all_heads_norm:
             self._all_heads_norm.apply(qkv)
         (kv, slots), (angles, gains) = cache.destination(self.index), rotation or (None, None)
-        q = self._kernels.rotate_and_cache(qkv, kv, slots, angles, self._head_norms)
+        norms = self._head_norms, self._norms_values
+        q = self._kernels.rotate_and_cache(qkv, kv, slots, angles, *norms)
         return Query(q if gains is None else q.mul_(gains), gates=gates)
+
+    def _hold_sinks(self, load: Loader, name: str, spec: AttentionSpec) -> None:
+        sinks = load.hold(load.vector(name, spec.heads, torch.float32))
+        own = load.ranks.heads(spec.heads, 1)
+        groups = load.ranks.heads(spec.kv_heads, spec.heads // spec.kv_heads)
+        self.softmax["sinks"] = sinks[own.start : own.stop]
+        self.group_sinks = sinks[groups.start : groups.stop]
+
+
+class BorrowingAttention(Attention):
+    """It makes only queries, and reads the keys and values of an earlier layer (Gemma 4)."""
+
+    def __init__(self, load: Loader, at: str, spec: AttentionSpec, index: int) -> None:
+        super().__init__(load, spec, index)
+        hidden, names, self._dim = load.config.hidden, load.names, spec.head_dim
+        width, own = spec.heads * self._dim, load.ranks.heads(spec.heads, self._dim)
+        channels, heads = _turning_first(spec), len(own) // self._dim
+        self._queries = load.fused(
+            load.projection(at + names.qkv[0], width, hidden, spec.qkv_bias, own),
+            order=None if channels is None else _in_first_heads(channels, heads, heads),
+        )
+        self._norm = load.norm(at + names.head_norms[0], self._dim, order=channels)
+        self.out = load.fused(
+            load.projection(at + names.out, hidden, width, spec.out_bias, columns=own)
+        )
+        self.sizes = [self._queries.size, self.out.size]
+
+    def write(self, x: Tensor, rotation: Rotation | None, cache: CacheAccess) -> Query:
+        assert rotation, "a layer that borrows its cache has RoPE"
+        q = self._queries(x).view(len(x), -1, self._dim)
+        return Query(self._kernels.rotate_queries(q, rotation.angles, self._norm))

@@ -9,26 +9,44 @@ from ..weights.loader import Loader, Reading
 ALIGNMENT = 64  # of a rank's run, which keeps rows of logits aligned
 
 
+class OwnIds:
+    """This rank's run of the ids, in any table that has a row for each."""
+
+    def __init__(self, load: Loader) -> None:
+        self._ranks, self._size = ranks, size = load.ranks, load.config.vocabulary
+        run = -(-size // (ranks.size * ALIGNMENT)) * ALIGNMENT
+        self._run = size if ranks.size == 1 else run
+        self._first = ranks.rank * self._run
+
+    def table(self, load: Loader, module: str, width: int) -> Reading[Tensor]:
+        own = range(self._size)[self._first : self._first + self._run]
+        lacking = self._run - len(own)
+
+        def padded(rows: Tensor) -> Tensor:
+            return F.pad(rows, (0, 0, 0, lacking)) if lacking else rows
+
+        return load.matrix(module, self._size, width, rows=own).then(padded)
+
+    def look_up(self, table: Tensor, tokens: Tensor) -> Tensor:
+        """[T, width], on every rank."""
+        if self._ranks.size == 1:
+            return table.index_select(0, tokens)
+        places = tokens - self._first
+        own = places.clamp(0, len(table) - 1)
+        rows = table.index_select(0, own).masked_fill_((own != places)[:, None], 0)
+        return self._ranks.summed(rows[None], rows.dtype)[0]
+
+
 class Vocabulary:
     def __init__(self, load: Loader) -> None:
         config, names, ranks = load.config, load.names, load.ranks
         self._ranks, self._size, self._cap = ranks, config.vocabulary, config.logit_cap
-        run = -(-self._size // (ranks.size * ALIGNMENT)) * ALIGNMENT
-        run = self._size if ranks.size == 1 else run
-        self._first = ranks.rank * run
-        own = range(self._size)[self._first : self._first + run]
-
-        def padded(rows: Tensor) -> Tensor:
-            return rows if len(own) == run else F.pad(rows, (0, 0, 0, run - len(own)))
-
-        def table(module: str) -> Reading[Tensor]:
-            return load.matrix(module, self._size, config.hidden, rows=own).then(padded)
-
+        self._ids = OwnIds(load)
         modules = both = [names.root + names.embedding, names.head]
         if config.tied_head:  # as in transformers, the files count above the config
             stored = [module for module in modules if load.tensors.dtype_of(f"{module}.weight")]
             modules = stored or modules[:1]
-        tables = list(map(table, modules))
+        tables = [self._ids.table(load, module, config.hidden) for module in modules]
         self.embedding, self.is_tied = load.hold(tables[0]), len(tables) == 1
         if config.tied_head and not self.is_tied:  # the ranks must agree, to take updates alike
             is_equal = torch.equal(tables[1].value, self.embedding)
@@ -43,13 +61,7 @@ class Vocabulary:
 
     def embed(self, tokens: Tensor) -> Tensor:
         """[T, hidden]"""
-        if self._ranks.size == 1:
-            rows = self.embedding.index_select(0, tokens)
-        else:
-            places = tokens - self._first
-            own = places.clamp(0, len(self.embedding) - 1)
-            rows = self.embedding.index_select(0, own).masked_fill_((own != places)[:, None], 0)
-            rows = self._ranks.summed(rows[None], rows.dtype)[0]
+        rows = self._ids.look_up(self.embedding, tokens)
         return rows.mul_(self._scale) if self._scale else rows
 
     def logits(self, states: Tensor) -> Tensor:

@@ -60,10 +60,10 @@ def _own_keys_scored(mixer: MixerSpec, row: Row) -> int:
     return _keys_scored(mixer, end) - _keys_scored(mixer, row.prompt) - scoring_steps * row.shared
 
 
-def _attention_products(decoder: Decoder, spans: Sequence[tuple[int, int]]) -> int:
-    """Multiply-adds of the queries from each span's start to its end, in all layers."""
+def _attention_products(mixers: list[MixerSpec], spans: Sequence[tuple[int, int]]) -> int:
+    """Multiply-adds of the queries from each span's start to its end, in these layers."""
     products = 0
-    for mixer, layers in Counter(decoder.config.mixers).items():
+    for mixer, layers in Counter(mixers).items():
         attended = sum(_keys_attended(mixer, b) - _keys_attended(mixer, a) for a, b in spans)
         products += layers * attention_channels(mixer) * attended
         if indexer := mixer.indexer:
@@ -74,9 +74,11 @@ def _attention_products(decoder: Decoder, spans: Sequence[tuple[int, int]]) -> i
 
 def prefill_floor_s(decoder: Decoder, rows: Sequence[Row], ceilings: Ceilings) -> float:
     """Matrix work at the matrix rate. A shared prefix is computed once."""
-    each_token = token_weights(decoder) + state_products(decoder)
+    layers = decoder.config.caching_layers  # the others need only a prompt's last token
+    each_token = token_weights(decoder, layers) + state_products(decoder)
     products = each_token * sum(row.prompt - row.shared for row in rows)
-    products += _attention_products(decoder, [(row.shared, row.prompt) for row in rows])
+    spans = [(row.shared, row.prompt) for row in rows]
+    products += _attention_products(decoder.config.mixers[:layers], spans)
     return 2 * products / ceilings.flops_per_s
 
 
@@ -99,7 +101,8 @@ def decode_floor_s(
             read = _own_keys_scored if tensor.name.startswith("index") else _own_keys_attended
             keys = sum(read(mixer, row) for row in rows)
             cache_bytes += layers * keys * tensor.token_bytes(decoder.dtype)
-    products = _attention_products(decoder, [(row.prompt, row.prompt + row.steps) for row in rows])
+    spans = [(row.prompt, row.prompt + row.steps) for row in rows]
+    products = _attention_products(decoder.config.mixers, spans)
     attention_s = max(cache_bytes / ceilings.bytes_per_s, 2 * products / ceilings.flops_per_s)
     states = 2 * state_bytes(decoder) * sum(row.steps for row in rows)
     return (weight_bytes + states) / ceilings.bytes_per_s + attention_s

@@ -77,9 +77,9 @@ def _device_events(events: list[Event]) -> Iterator[None]:
 @contextmanager
 def _host_events(events: list[Event], kernels: Kernels) -> Iterator[None]:
     def recorded(name: str, operation: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
+        def call(*args: Any, **options: Any) -> Any:
             start = time.perf_counter()
-            result = operation(*args)
+            result = operation(*args, **options)
             events.append(Event(start, time.perf_counter(), name))
             return result
 

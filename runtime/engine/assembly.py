@@ -58,7 +58,7 @@ class Blueprint:
     @property
     def token_bytes(self) -> float:
         """Of one token of `--kv-cache-tokens`: an entry in every layer."""
-        return self.layout.page_bytes * len(self.layout.groups) / self.layout.page_size
+        return self.layout.page_bytes * self.layout.lanes / self.layout.page_size
 
     @property
     def _most_state_pages(self) -> int:
@@ -95,9 +95,7 @@ class Blueprint:
         reserved += stack_bytes(decoder, layout, mode.max_len)
         reserved += state_backend_bytes(decoder, limits, mode.most_drafts)
         row_pages = self._sizes.pages_for(mode.max_len)
-        most_pages = limits.max_seqs * (
-            (row_pages + 1) * len(layout.groups) + self._most_state_pages
-        )
+        most_pages = limits.max_seqs * ((row_pages + 1) * layout.lanes + self._most_state_pages)
         pages = count_pages(decoder, layout, self.capacity, reserved, most_pages)
         manager = self.cache_manager(pages)
         # A window group's table is indexed by position, however few pages it holds.

@@ -1,5 +1,8 @@
 """What a mode may change of dense decoding."""
 
+from collections import Counter
+from math import gcd
+
 from ...models.cache_spec import CacheSpec
 from ...models.decoder import Decoder
 from ...models.model import Outline
@@ -56,7 +59,13 @@ class Mode:
         return Policy()
 
     def tally(self) -> Tally:
-        return Tally(spec.window for spec in self.entries)
+        sizes = [spec.keys.heads * spec.keys.width if spec.tensors else 0 for spec in self.entries]
+        every, borrowing, unit = Counter[int | None](), Counter[int | None](), gcd(*sizes)
+        for spec, size in zip(self.entries, sizes, strict=True):
+            weight = size // unit or 1  # which is 1 unless the layers' keys differ in size
+            every[spec.window] += weight
+            borrowing[spec.window] += weight * (spec.lender is not None)
+        return Tally(every, *self._blocks(), borrowing=borrowing)
 
     def row_room(self, cache: CacheManager) -> RowRoom:
         return RowRoom(cache.longest_row())
@@ -64,3 +73,7 @@ class Mode:
     def peak_entries(self, prompt: int, tokens: int) -> int:
         """The most that a full layer holds of a row of so many tokens."""
         return tokens
+
+    def _blocks(self) -> tuple[int, float]:
+        """The tokens in one that may be skipped, and its summary's bytes over its entries'."""
+        return 1, 0.0

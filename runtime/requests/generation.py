@@ -50,7 +50,7 @@ class Generation:
                     f"and the host's memory {longest_prompt:,}; add --compress-prompts",
                 )
             cache_tokens = max_len
-        self._cache_tokens = cache_tokens
+        self._cache_tokens, self._config = cache_tokens, outline.config
         if len(prompt) > cache_tokens:
             raise self._cache_too_small(len(prompt))
         stop_tokens = frozenset(sampling.stop_token_ids)
@@ -124,11 +124,11 @@ class Generation:
         return result
 
     def _cache_too_small(self, tokens: int) -> RowError:
+        evict = ", or use --evict with a smaller --kv-budget" if self._config.can_evict else ""
         return RowError(
             "cache_too_small",
             f"the row needs {tokens:,} tokens, but the cache holds {self._cache_tokens:,}; "
-            "raise --kv-cache-tokens or --gpu-memory-utilization, or use --evict with a smaller "
-            "--kv-budget",
+            f"raise --kv-cache-tokens or --gpu-memory-utilization{evict}",
         )
 
 

@@ -2,21 +2,44 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 from .plan import Read, Span
 from .sequence import Sequence
+
+
+class _Layers(NamedTuple):
+    full: int
+    windows: list[tuple[int, int]]  # each size, and the layers that have it
+
+    @classmethod
+    def of(cls, counts: Counter[int | None]) -> Self:
+        return cls(counts[None], [(window, count) for window, count in counts.items() if window])
+
+    def reads(self, start: int, length: int) -> int:
+        """Of a span with full attention."""
+        reads = (start + length) * self.full
+        for window, layers in self.windows:
+            reads += min(start + length, window + length - 1) * layers
+        return reads
 
 
 class Tally:
     """Reads are counted in tokens of cache, summed over layers."""
 
     def __init__(
-        self, windows: Iterable[int | None], block_size: int = 1, summary_share: float = 0.0
+        self,
+        windows: Iterable[int | None],
+        block_size: int = 1,
+        summary_share: float = 0.0,
+        borrowing: Iterable[int | None] = (),
     ) -> None:
-        """windows: each layer's; summary_share: a full layer's summaries over its entries."""
+        """windows:       each layer's, or a Counter in which larger entries weigh more
+        summary_share: a full layer's summaries over its entries
+        borrowing:     likewise, of those among them that read another layer's cache
+        """
         layers = Counter(windows)
-        self._full_layers = layers.pop(None, 0)
-        self._windows = [(window, count) for window, count in layers.items() if window]
+        self._layers, self._writers = _Layers.of(layers), _Layers.of(layers - Counter(borrowing))
         self._block_size = block_size
         self._summary_share = summary_share
         self._reads = 0.0
@@ -42,7 +65,8 @@ class Tally:
 
     def count(self, sequence: Sequence, span: Span) -> None:
         """Call before the span is applied. Prefill and recomputation are not decoding."""
-        reads = self._full_reads(span.start, span.length)
+        layers = self._layers if span.samples else self._writers  # the others serve only logits
+        reads = layers.reads(span.start, span.length)
         self.passes += span.samples
         if (held := span.start + span.length - span.evicted) > self.peak_row_tokens:
             self.peak_row_tokens = held
@@ -54,28 +78,22 @@ class Tally:
             self.dense_reads += 0 if span.drafts else reads
             if span.evicted:
                 self.sparse_tokens += 1
-                self._reads -= span.evicted * self._full_layers
+                self._reads -= span.evicted * layers.full
             elif span.read is Read.SPARSE:
                 summarized = span.start // self._block_size
                 skipped = summarized + 1 - span.kept_blocks
                 self.sparse_tokens += 1
                 self.blocks_skipped += skipped
                 saved = skipped - summarized * self._summary_share
-                self._reads -= saved * self._block_size * self._full_layers
+                self._reads -= saved * self._block_size * layers.full
 
     def count_round(self, check: Span, accepted: int) -> None:
         self.rounds += 1
         self.accepted_drafts += accepted
         self.judged_drafts += min(accepted + 1, check.drafts)
-        self.dense_reads += (accepted + 1) * self._full_reads(check.start + accepted // 2, 1)
+        self.dense_reads += (accepted + 1) * self._layers.reads(check.start + accepted // 2, 1)
 
     def count_eviction(self, entries: int, survivors: int) -> None:
-        """It reads all keys twice, and then the survivors' keys and values."""
+        """Each layer reads all keys twice, and then the survivors' keys and values are moved."""
         self.evictions += 1
-        self._reads += (entries + survivors) * self._full_layers
-
-    def _full_reads(self, start: int, length: int) -> int:
-        reads = (start + length) * self._full_layers
-        for window, layers in self._windows:
-            reads += min(start + length, window + length - 1) * layers
-        return reads
+        self._reads += entries * self._layers.full + survivors * self._writers.full

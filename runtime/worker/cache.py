@@ -1,13 +1,14 @@
 """The cache's tensors and page tables, on the device."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
 from ...kernels import fp8
 from ...kernels.layout import PagedKV
-from ...models.cache_spec import CacheTensor
 from ...models.decoder import Decoder
-from .cache_layout import CacheGroup, CacheLayout
+from .cache_layout import CacheGroup, CacheLayout, Slab
 
 FILLED_PAGES = 256  # at a time
 
@@ -16,12 +17,14 @@ class GroupCache:
     """One group's view. Each tensor is [layers, pages, heads, entries in a page, width]."""
 
     def __init__(
-        self, number: int, group: CacheGroup, memory: dict[CacheTensor, Tensor], table: Tensor
+        self, number: int, group: CacheGroup, memory: dict[Slab, Tensor], table: Tensor
     ) -> None:
         self.number, self.spec, self.layers, self.table = number, group.spec, group.layers, table
-        self.window = group.spec.window
-        self.tensors = {kind.name: memory[kind][: len(own)] for kind, own in group.holders.items()}
-        self.page_size: int = self.tensors["k"].shape[3]
+        self.window, self.page_size, self.lanes = group.spec.window, group.page_size, group.lanes
+        self.borrowers, self.tensors = group.borrowers, dict[str, Tensor]()
+        for kind, own in group.holders.items():
+            slabs = memory[Slab.of(kind, self.page_size)][: len(own)]
+            self.tensors[kind.name] = slabs.unflatten(2, (kind.heads, -1, kind.width))
         self.place = {layer: place for place, layer in enumerate(group.layers)}
         self.views = {  # by the name of the keys, and the layer
             (kind.name, layer): self.paged({n: x[at] for n, x in self._named(kind.name)}, table)
@@ -29,9 +32,15 @@ class GroupCache:
             if kind.name in ("k", "index")
             for at, layer in enumerate(own)
         }
+        for layer, lender in self.borrowers.items():
+            self.place[layer], self.views["k", layer] = self.place[lender], self.kv(lender)
 
     def kv(self, layer: int, keys: str = "k") -> PagedKV:
         return self.views[keys, layer]
+
+    def own_pages(self, by_lane: dict[int, list[int]]) -> list[int]:
+        """A sequence's in order, from those that the scheduler gave it."""
+        return list(chain(*zip(*(by_lane[lane] for lane in self.lanes), strict=True)))
 
     def paged(self, tensors: dict[str, Tensor], table: Tensor) -> PagedKV:
         """Of one layer's tensors, wherever they are. Without values, the keys stand for them."""
@@ -53,29 +62,24 @@ class KVCache:
     def __init__(
         self, decoder: Decoder, layout: CacheLayout, pages: int, max_seqs: int, width: int
     ) -> None:
-        """width: the most pages of one sequence in one group"""
-        self.layout, self.page_size, self._decoder = layout, layout.page_size, decoder
+        """width: the most pages of one sequence in one lane"""
+        self.layout, self._decoder = layout, decoder
 
-        def empty(kind: CacheTensor, depth: int) -> Tensor:
-            shape = (
-                depth,
-                pages + 1,
-                kind.heads,
-                self.page_size // kind.tokens_per_entry,
-                kind.width,
-            )
-            return torch.empty(shape, dtype=kind.dtype or decoder.dtype, device=decoder.device)
+        def empty(slab: Slab, depth: int) -> Tensor:
+            shape = depth, pages + 1, slab.values
+            return torch.empty(shape, dtype=slab.dtype or decoder.dtype, device=decoder.device)
 
-        self.memory: dict[CacheTensor, Tensor] = {}
+        self.memory: dict[Slab, Tensor] = {}
         self.slabs = None  # [slabs, pages, floats]: the keys and values, as room for states
         if layout.states:
-            keys, values = layout.groups[0].spec.tensors[:2]
+            keys, values = (Slab.of(x, layout.page_size) for x in layout.groups[0].spec.tensors[:2])
             both = empty(keys, 2 * layout.depths[keys])
             self.memory[keys], self.memory[values] = both.chunk(2)
-            self.slabs = both.flatten(2).view(torch.float32)
-        for kind, depth in layout.depths.items():
-            if kind not in self.memory:
-                self.memory[kind] = empty(kind, depth)
+            self.slabs = both.view(torch.float32)
+        for slab, depth in layout.depths.items():
+            if slab not in self.memory:
+                self.memory[slab] = empty(slab, depth)
+        width *= max(len(group.lanes) for group in layout.groups)
         # With a scratch row first, and a spare one last, so that a row can be read from any page.
         shape = len(layout.groups), max_seqs + 2, width
         self.tables = torch.zeros(shape, dtype=torch.int32, device=decoder.device)
@@ -83,7 +87,7 @@ class KVCache:
             GroupCache(number, group, self.memory, self.tables[number])
             for number, group in enumerate(layout.groups)
         ]
-        self.group_of = {layer: group for group in self.groups for layer in group.layers}
+        self.group_of = {layer: group for group in self.groups for layer in group.place}
 
     def fill_randomly(self) -> None:
         """With no large copy: the allocator would carve something lasting out of it, and pin it."""

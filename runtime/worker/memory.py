@@ -45,7 +45,7 @@ def count_pages(
         free = psutil.virtual_memory().available // decoder.ranks.size
         usable = free * CPU_MEMORY_SHARE
 
-    least_bytes = len(layout.groups) * layout.page_bytes  # a page in each group
+    least_bytes = layout.lanes * layout.page_bytes
     if capacity.kv_cache_tokens:
         pages = -(-capacity.kv_cache_tokens // layout.page_size)
         if pages * least_bytes > free:
@@ -54,7 +54,7 @@ def count_pages(
                 f"a cache of {capacity.kv_cache_tokens:,} tokens does not fit in memory; "
                 f"lower --kv-cache-tokens to {fitting:,} or less"
             )
-        return pages * len(layout.groups)
+        return pages * layout.lanes
     if usable < least_bytes:
         raise SetupError(
             "the weights leave no memory for the cache; raise --gpu-memory-utilization, lower "

@@ -31,7 +31,14 @@ class RequestTable:
     """What the host remembers of each request slot from one plan to the next."""
 
     def __init__(self, cache: KVCache, most_drafts: int) -> None:
-        self.page_size, self.most_drafts = cache.page_size, most_drafts
+        self.most_drafts = most_drafts
+        self.page_sizes = np.array([[group.page_size] for group in cache.groups], np.int32)
+        # Each lane's group, its turn among that group's lanes, and their number.
+        self._lanes = [
+            (group.number, turn, len(group.lanes))
+            for group in cache.groups
+            for turn in range(len(group.lanes))
+        ]
         self.is_full = np.array([[group.window is None] for group in cache.groups])
         self.pages = np.zeros(cache.tables.shape, np.int32)  # [groups, slots, W]
         slots = self.pages.shape[1]
@@ -49,11 +56,12 @@ class RequestTable:
             self.top_logprobs[slot], self.adapters[slot] = logprobs or 0, adapter
             if rules:
                 self.wishes[slot] |= PROCESSED | GUIDED * rules.is_guided
-        for group, slot, pages in plan.page_tables:
-            self.pages[group, slot, : len(pages)] = pages
-        if plan.new_pages:
-            groups, slots, indices, pages = zip(*plan.new_pages, strict=True)
-            self.pages[groups, slots, indices] = pages
+        for lane, slot, pages in plan.page_tables:
+            group, turn, lanes = self._lanes[lane]
+            self.pages[group, slot, turn : len(pages) * lanes : lanes] = pages
+        for lane, slot, index, page in plan.new_pages:
+            group, turn, lanes = self._lanes[lane]
+            self.pages[group, slot, index * lanes + turn] = page
 
 
 class Packer:
@@ -123,11 +131,11 @@ class Packer:
         requests, spans = self.requests, self.spans
         groups, slots, width = requests.pages.shape
         evicted = (spans.ends - spans.entries).repeat(spans.counts) * requests.is_full
-        indices, places = np.divmod(tokens.positions - evicted, requests.page_size)
+        indices, places = np.divmod(tokens.positions - evicted, requests.page_sizes)
         lines = np.arange(groups)[:, None] * slots + tokens.request_slots
         out.entries[:] = lines * width + indices
         out.pages[:] = requests.pages.take(out.entries)
-        out.slots[:] = out.pages * requests.page_size + places
+        out.slots[:] = out.pages * requests.page_sizes + places
 
     def _write_logits(self, lines: Ints) -> None:
         requests, spans, out = self.requests, self.spans, LogitColumns(*lines)

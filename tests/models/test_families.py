@@ -12,6 +12,7 @@ from support.targets import GPU, INTERPRETER, TWINS
 
 # Between them, these take every path that a family can take through the kernels.
 INTERPRETED = ["deepseek-v2", "glm-dsa", "gemma2", "qwen3-moe", "neox", "gpt2", "olmo2", "qwen3.5"]
+INTERPRETED += ["gemma4", "gemma4-moe-wrapped"]
 CASES = [
     *(pytest.param(name, TWINS, id=f"{name}-torch") for name in CONFIGS),
     *(pytest.param(name, GPU, id=f"{name}-gpu", marks=pytest.mark.gpu) for name in CONFIGS),

@@ -99,6 +99,36 @@ HYBRID_EXPERTS = {
 }
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
 QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 4, "patch_size": 2}
+GEMMA4 = GROUPED | {"sliding_window": 21, "final_logit_softcapping": 4.0, "rms_norm_eps": 1e-3}
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA4_VISION = {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4}
+# As E2B: the full layers' entries are the larger, and the last layers borrow their caches.
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 6,
+    "layer_types": [FULL, SLIDING, FULL, FULL, SLIDING, FULL],
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+# As 26B-A4B: the window layers' entries are the larger.
+GEMMA4_EXPERTS = GEMMA4 | {
+    "num_hidden_layers": 3,
+    "layer_types": [FULL, SLIDING, FULL],
+    "num_key_value_heads": 4,
+    "num_global_key_value_heads": 1,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 CONFIGS = {
     "deepseek-v2": ("deepseek_v2", LATENT | {"q_lora_rank": None, "attention_bias": True}),
     "deepseek-v2-groups": ("deepseek_v2", LATENT | YARN | {"topk_method": "group_limited_greedy"}),
@@ -117,6 +147,11 @@ CONFIGS = {
         "gemma3",
         {"text_config": GEMMA3, "vision_config": VISION | {"image_size": 28, "patch_size": 14}}
         | {"mm_tokens_per_image": 4},
+    ),
+    "gemma4": ("gemma4_text", GEMMA4_SMALL | UNTIED),
+    "gemma4-moe-wrapped": (
+        "gemma4",
+        {"text_config": GEMMA4_EXPERTS | UNTIED, "vision_config": VISION | GEMMA4_VISION} | UNTIED,
     ),
     "glm-dsa": ("glm_moe_dsa", INDEXED | {"index_topk_pattern": "FSF"}),
     "glm-lite": ("glm4_moe_lite", LATENT | {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
@@ -231,8 +266,8 @@ def save_tiny(name, folder, **save_options):
         model = _auto_class(model_type).from_config(config)
         for parameter_name, parameter in model.named_parameters():
             # Norms start at 1 and biases at 0, where a mistake with either would not show.
-            is_gain = parameter.ndim == 1 and parameter_name.endswith("weight")
-            adds_one = model_type.startswith(("gemma", "qwen3_5", "qwen3_next"))
+            is_gain = parameter.ndim == 1 and parameter_name.endswith(("weight", "scale"))
+            adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
             is_gain &= not adds_one or "linear_attn" in parameter_name
             torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)
             if parameter_name.endswith("A_log"):  # from heads that forget at once to lasting ones
@@ -240,6 +275,8 @@ def save_tiny(name, folder, **save_options):
         for buffer_name, buffer in model.named_buffers():
             if buffer_name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.1)
+            if buffer_name.endswith("layer_scalar"):
+                buffer.uniform_(0.4, 1.2)
     model.save_pretrained(folder, **save_options)
     save_byte_tokenizer(folder)
     (Path(folder) / "chat_template.jinja").write_text(TEMPLATE)
@@ -276,8 +313,8 @@ def edit_json(path, remove=(), **changes):
 def oracle(folder):
     options = {"dtype": torch.float32}
     model_type = transformers.AutoConfig.from_pretrained(folder).model_type
-    if model_type == "gemma2":
-        options["attn_implementation"] = "eager"  # the others drop the soft cap
+    if model_type.startswith(("gemma2", "gemma4", "gpt_oss")):
+        options["attn_implementation"] = "eager"  # the others drop the soft cap and the sinks
     return _auto_class(model_type).from_pretrained(folder, **options).eval()
 
 

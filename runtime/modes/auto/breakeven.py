@@ -41,8 +41,9 @@ def breakeven_of(outline: Outline, kv_cache_dtype: str) -> Breakeven:
     flops = sum(
         2 * mixer.heads * (mixer.cache.keys.width + mixer.cache.value_dim) for mixer in full
     )
-    # Rectification feeds every token through the weights a second time.
-    rectifying = 2 * sum(_token_weights(layer, config.hidden) for layer in config.layers)
+    # Rectification feeds every token through the weights a second time, as far as they cache.
+    caching = config.layers[: config.caching_layers]
+    rectifying = 2 * sum(_token_weights(layer, config.hidden) for layer in caching)
     return Breakeven(
         step_tokens=round(len(full) * pace.layer_bytes / stored),
         row_tokens=round(rectifying / PRODUCT_FLOPS / stored),
@@ -54,10 +55,12 @@ def breakeven_of(outline: Outline, kv_cache_dtype: str) -> Breakeven:
 
 def _token_weights(layer: LayerSpec, hidden: int) -> int:
     """Roughly, since no weights need be loaded."""
-    mixer, mlp = layer.mixer, layer.mlp
-    width = mlp.width
-    if isinstance(mlp, ExpertsSpec):
-        width = mlp.routing.chosen * width + (mlp.shared.width if mlp.shared else 0)
+    mixer, width = layer.mixer, 0
+    for mlp in layer.mlps:
+        if isinstance(mlp, ExpertsSpec):
+            width += mlp.routing.chosen * mlp.width + (mlp.shared.width if mlp.shared else 0)
+        else:
+            width += mlp.width
     if isinstance(mixer, DeltaNetSpec):
         return hidden * (mixer.sizes.channels + 2 * mixer.heads * mixer.value_dim + 3 * width)
     cached = sum(tensor.heads * tensor.width for tensor in mixer.cache.tensors)

@@ -20,6 +20,8 @@ from .evictor import Evictor
 
 
 class EvictingBackend(StackedBackend):
+    keeps_queries = True
+
     def __init__(
         self, below: AttentionBackend, decoder: Decoder, eviction: Eviction, limits: Limits
     ) -> None:
@@ -41,7 +43,7 @@ class EvictingBackend(StackedBackend):
         super().prepare(step)
 
     def observe(self, layer: Attention, query: Query) -> None:
-        ring = self._evictor.ring[self.cache.place[layer.index]]
+        ring = self._evictor.ring[self._evictor.reader_of[layer.index]]
         self.kernels.remember_queries(query.q, self._places[: len(query.q)], ring)
         super().observe(layer, query)
 

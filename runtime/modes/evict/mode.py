@@ -11,7 +11,6 @@ from ...config.options import Options
 from ...errors import SetupError
 from ...scheduler.cache_manager import CacheManager, RowRoom
 from ...scheduler.scheduler import Limits, Scheduler
-from ...scheduler.tally import Tally
 from ...worker.attention.stacks import Additions
 from ..mode import Mode
 from .backend import EvictingBackend
@@ -61,15 +60,15 @@ class EvictMode(Mode):
             keys = max(mixer.kv_heads * mixer.cache.keys.width for mixer in mixers)
             total += 3 * limits.step_tokens * outputs * torch.float32.itemsize
             total += 4 * max(limits.step_tokens, eviction.kv_budget) * keys * itemsize
-        return total + 20 * MOST_SCORES
+        lends = any(mixer.cache.lender is not None for mixer in mixers)  # so scores are summed
+        return total + (20 + 4 * lends) * MOST_SCORES
 
     def additions(self, decoder: Decoder) -> Additions:
         parts = {"decoder": decoder, "eviction": self.eviction, "limits": self.limits}
         return Additions(top=partial(EvictingBackend, **parts))
 
     def scheduler(self, decoder: Decoder, cache: CacheManager) -> Scheduler:
-        tally = Tally(spec.window for spec in self.entries)
-        return BudgetScheduler(cache, self.limits, tally, self.eviction, self.max_len)
+        return BudgetScheduler(cache, self.limits, self.tally(), self.eviction, self.max_len)
 
     def row_room(self, cache: CacheManager) -> RowRoom:
         tokens, budget = cache.longest_row(windows_at=self.max_len), self.eviction.kv_budget
@@ -80,7 +79,8 @@ class EvictMode(Mode):
             )
         if self.eviction.compress_prompts:
             return RowRoom(tokens, self.max_len)
-        own = sum(self.entries[layer].token_bytes(self.outline.dtype) for layer in self._full)
+        full = (self.entries[layer] for layer in self._full)
+        own = sum(spec.token_bytes(self.outline.dtype) for spec in full if spec.lender is None)
         return RowRoom(tokens, host_tokens(own * self.options.placement.tensor_parallel_size))
 
     def peak_entries(self, prompt: int, tokens: int) -> int:

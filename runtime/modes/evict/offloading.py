@@ -36,7 +36,7 @@ class HostCache:
     def store(self, offload: Offload) -> None:
         if offload.first == 0:  # the last prompt may have been preempted
             self.clear()
-        pages = upload(np.array(offload.pages[self._cache.number]), self._device)
+        pages = upload(np.array(self._cache.own_pages(offload.pages)), self._device)
         self._chunks[offload.first] = {
             name: [download(layer[pages]) for layer in tensor]
             for name, tensor in self._cache.tensors.items()
@@ -57,13 +57,13 @@ class HostCache:
 
     def attend(self, layer: Attention, q: Tensor, span: Queries) -> Tensor:
         """[count, Hq, Dv] float32: one span's attention to its own pages and to all chunks here."""
-        attend = partial(self._kernels.attend_in_part, scale=layer.scale, cap=layer.logit_cap)
+        attend = partial(self._kernels.attend_in_part, **layer.softmax)
         out, log_sum = attend(q, self._cache.kv(layer.index), span, causal=True)
         for _, tensors in self.stream(self._cache.place[layer.index], *self._cache.tensors):
             kv, slot = self._paged(tensors), torch.zeros_like(span.request_slots)
             length = torch.full_like(slot, len(kv.k) * kv.page_size)
             whole = Queries(span.first_rows, span.counts, slot, length, span.longest)
-            part, part_log_sum = attend(q, kv, whole, causal=False)
+            part, part_log_sum = attend(q, kv, whole, causal=False, sinks=None)  # counted above
             log_sum = torch.logaddexp2(log_sum, part_log_sum)
             out.lerp_(part, (part_log_sum - log_sum).exp2()[..., None])
         return out

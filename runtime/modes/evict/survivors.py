@@ -46,13 +46,23 @@ def choose_survivors(
     chunks: Chunks,
     entries: int,
     kv: PagedKV,
+    borrowers: Iterable[tuple[Tensor, Tensor]] = (),
 ) -> Tensor:
-    """[N, Hkv, survivors] int32, slots in text order, by the N lines of the table of `kv`."""
+    """[N, Hkv, survivors] int32, slots in text order, by the N lines of the table of `kv`.
+
+    borrowers: `q` and `scales` of further layers that read these entries, whose scores are added
+    """
     sequences, kv_heads, kept = len(q), kv.k.shape[1], eviction.survivors
     shape = sequences, kv_heads, kv.table.shape[1] * kv.page_size
-    scores = scales.new_full(shape, torch.inf)  # which protects all but the candidates
-    score_entries(kernels, eviction, q, scales, chunks, entries, scores)
 
+    def scored(q: Tensor, scales: Tensor) -> Tensor:
+        scores = scales.new_full(shape, torch.inf)  # which protects all but the candidates
+        score_entries(kernels, eviction, q, scales, chunks, entries, scores)
+        return scores
+
+    scores = scored(q, scales)
+    for borrower in borrowers:
+        scores += scored(*borrower)
     lines = torch.arange(sequences * kv_heads, dtype=torch.int32, device=q.device)
     ones = torch.ones_like(lines)
     heads = Queries(lines, ones, lines // kv_heads, ones * entries, longest=1)

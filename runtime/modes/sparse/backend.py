@@ -30,9 +30,7 @@ class SparseBackend(StackedBackend):
             )
             layout = selector.sparsity.block_layout
             selection = kernels.top_blocks(scores, kv, queries, spans.kept, *layout)
-            kernels.sparse_decode(
-                query.q, kv, queries, out, layer.scale, selection, layer.logit_cap
-            )
+            kernels.sparse_decode(query.q, kv, queries, out, selection=selection, **layer.softmax)
         return out
 
     def _stretches(self, stale: list[StaleBlocks]) -> Stretches:

@@ -9,7 +9,6 @@ from ....models.model import Outline
 from ...config.options import Options
 from ...scheduler.policy import Policy
 from ...scheduler.scheduler import Limits
-from ...scheduler.tally import Tally
 from ...worker.attention.stacks import Additions
 from ..mode import Mode
 from .backend import SparseBackend
@@ -45,9 +44,8 @@ class SparseMode(Mode):
         self.selector.check_speed(decoder.kernels)
         return Additions(reader=partial(SparseBackend, selector=self.selector))
 
-    def tally(self) -> Tally:
-        windows = (spec.window for spec in self.entries)
-        return Tally(windows, self.sparsity.block_size, self.summary_bytes / self.entry_bytes)
-
     def policy(self, decoder: Decoder) -> Policy:
         return Rectified(self.sparsity)
+
+    def _blocks(self) -> tuple[int, float]:
+        return self.sparsity.block_size, self.summary_bytes / self.entry_bytes

@@ -100,7 +100,8 @@ class LowBitSelector(Selector):
         self, kernels: Kernels, cache: GroupCache, layer: Attention, q: Tensor, queries: Queries
     ) -> Tensor:
         kv, copy = cache.kv(layer.index), self._copy(cache, cache.place[layer.index])
-        return kernels.score_codes(q, kv, copy, queries, layer.scale, *self.sparsity.block_layout)
+        scale, layout = layer.softmax["scale"], self.sparsity.block_layout
+        return kernels.score_codes(q, kv, copy, queries, scale, *layout, layer.group_sinks)
 
     def _copy(self, cache: GroupCache, layers: int | slice) -> KeyCodes:
         words, bins = cache.tensors["words"][layers], cache.tensors["bins"][layers]

@@ -1,5 +1,8 @@
 """The cache as the model sees it during one pass."""
 
+from copy import copy
+from typing import Self
+
 from torch import Tensor
 
 from ....kernels.delta_layout import DeltaInputs
@@ -27,7 +30,8 @@ class PagedAccess:
     ) -> None:
         """wants_all_rows: of the last layer; else only each span's last row has logits"""
         self._cache, self._stacks, self._slots = cache, stacks, columns.writes.slots.unbind()
-        self._states = states
+        self._states, self._tokens = states, shape.tokens
+        self._rows: Tensor | None = None  # the only ones that layers still compute
         kinds = {kind: SpanColumns(*lines) for kind, lines in columns.spans.items()}
         self._extend_ends = None if wants_all_rows else kinds["extend"].last_rows
 
@@ -51,6 +55,10 @@ class PagedAccess:
 
         self._spans = [spans(group.window is not None) for group in cache.groups]
 
+    @property
+    def keeps_queries(self) -> bool:
+        return any(stack.keeps_queries for stack in self._stacks)
+
     def destination(self, layer: int, keys: str = "k") -> tuple[PagedKV, Tensor]:
         group = self._cache.group_of[layer]
         return group.kv(layer, keys), self._slots[group.number]
@@ -59,11 +67,20 @@ class PagedAccess:
         self._stacks[self._cache.group_of[layer.index].number].observe(layer, query)
 
     def attend(self, layer: Attention, query: Query, is_last: bool) -> Tensor:
-        group = self._cache.group_of[layer.index].number
-        spans = self._spans[group]
-        if is_last:
+        group, rows = self._cache.group_of[layer.index].number, self._rows
+        stack, spans = self._stacks[group], self._spans[group]
+        if is_last or rows is not None:
             spans = spans._replace(extend_ends=self._extend_ends)
-        return self._stacks[group].forward(layer, query, spans)
+        if rows is None:
+            return stack.forward(layer, query, spans)
+        q = query.q.new_zeros(self._tokens, *query.q.shape[1:])
+        q[rows] = query.q  # a row that padding names again has the same query each time
+        return stack.forward(layer, query._replace(q=q), spans).index_select(0, rows)
+
+    def of_rows(self, logit_rows: Tensor) -> Self:
+        narrowed = copy(self)
+        narrowed._rows = logit_rows.long()
+        return narrowed
 
     def recur(self, layer: GatedDeltaNet, inputs: DeltaInputs) -> Tensor:
         assert self._states, "a model with recurrent layers has their back end"

@@ -44,6 +44,8 @@ class Spans(NamedTuple):
 
 
 class AttentionBackend(ABC):
+    keeps_queries = False  # so `observe` must see those of every row
+
     def __init__(self, kernels: Kernels, cache: GroupCache) -> None:
         self.kernels, self.cache = kernels, cache
 
@@ -62,6 +64,7 @@ class StackedBackend(AttentionBackend):
     def __init__(self, below: AttentionBackend) -> None:
         super().__init__(below.kernels, below.cache)
         self.below = below
+        self.keeps_queries |= below.keeps_queries
 
     def prepare(self, step: HostStep) -> None:
         self.below.prepare(step)

@@ -33,7 +33,7 @@ class IndexedBackend(AttentionBackend):
         q, kv = query.q, self.cache.kv(layer.index)
         out = q.new_empty(*q.shape[:2], kv.v.shape[3])
         for (queries, _), chosen in zip(self._chunks, self._chosen, strict=True):
-            self.kernels.sparse_decode(q, kv, queries, out, layer.scale, chosen)
+            self.kernels.sparse_decode(q, kv, queries, out, selection=chosen, **layer.softmax)
         return out
 
     def _split(self, spans: Spans) -> list[tuple[Queries, Tensor]]:

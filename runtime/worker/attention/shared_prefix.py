@@ -77,8 +77,9 @@ class SharedPrefixBackend(StackedBackend):
         suffixes = replace(kv, table=self._from_any_page)
         for attend, own in zip((kernels.decode, kernels.short_pass), self._own, strict=True):
             if own:
-                attend(q, suffixes, own, out, layer.scale, None, layer.logit_cap, log_sums)
-        kernels.add_prefixes(q, kv, self._work, out, log_sums, layer.scale, layer.logit_cap)
+                attend(q, suffixes, own, out, out_log_sums=log_sums, **layer.softmax)
+        scale, cap = layer.softmax["scale"], layer.softmax["cap"]  # the own part has the sinks
+        kernels.add_prefixes(q, kv, self._work, out, log_sums, scale, cap)
         return out
 
     def _own_part(self, kind: str, queries: Queries | None) -> Queries | None:

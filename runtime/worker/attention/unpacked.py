@@ -1,5 +1,7 @@
 """Long spans over an FP8 cache, which is widened once for all their queries."""
 
+from functools import partial
+
 from torch import Tensor
 
 from ....kernels import fp8
@@ -20,9 +22,9 @@ class UnpackedBackend(StackedBackend):
             return self.below.forward(layer, query, spans)
         q, kv = query.q, self.cache.kv(layer.index)
         out = self.below.forward(layer, query, spans._replace(extend=None))
-        softmax = layer.scale, self.cache.window, layer.logit_cap
+        extend = partial(self.kernels.extend, window=self.cache.window, **layer.softmax)
         for bundle in self._bundles:
             k = fp8.cached(kv.k, kv.k_scales, bundle.pages, q.dtype)
             v = fp8.cached(kv.v, kv.v_scales, bundle.pages, q.dtype)
-            self.kernels.extend(q, PagedKV(k, v, bundle.table), bundle.queries, out, *softmax)
+            extend(q, PagedKV(k, v, bundle.table), bundle.queries, out)
         return out
