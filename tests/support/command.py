@@ -1,8 +1,13 @@
 import json
+from functools import cache
 
+import typer.testing
 from typer.testing import CliRunner
 
 from sparsegen.cli.app import app
+
+# The runner would build every command's parser anew for each call.
+typer.testing._get_command = cache(typer.testing._get_command)
 
 
 def gen(*arguments, stdin=None):
