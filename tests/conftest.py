@@ -52,3 +52,12 @@ def speaker(tmp_path_factory):
     from support.scripted import save_scripted
 
     return cache(lambda has_markers: save_scripted(tmp_path_factory.mktemp("speaker"), has_markers))
+
+
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """Saves each rank its imports, in tests of what ranks compute and not of how they start."""
+    from sparsegen.runtime.parallel.ranks import group
+    from support.forked_ranks import ForkedRank
+
+    monkeypatch.setattr(group, "RankProcess", ForkedRank)

@@ -131,6 +131,7 @@ def test_eviction_shows_its_cache_and_its_cost(bench, shape):
     assert (done.exit_code, "skips prefill" in done.stderr) == (2, True)
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_ranks_are_timed_over_a_random_cache(bench, shape):
     sizes = ["--shape", shape, "--input-len", 100, "--output-len", 4, "--num-prompts", 2]
     _, report = bench(*sizes, "--dense", "--random-cache", "--tensor-parallel-size", 2)

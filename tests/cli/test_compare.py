@@ -216,8 +216,10 @@ def test_a_setting_that_no_arm_uses_is_refused(compare, arguments, cause):
     assert (done.exit_code, cause in " ".join(done.stderr.split())) == (2, True)
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_ranks_are_compared_as_one_is(compare):
-    alone, several = (compare(ROWS, *FLAGS, "--tensor-parallel-size", n)[1] for n in (1, 2))
+    flags = [*FLAGS, "--max-tokens", 11]  # past one rectification
+    alone, several = (compare(ROWS[::2], *flags, "--tensor-parallel-size", n)[1] for n in (1, 2))
     expected = alone["modes"]["sparse"]["kl_mean"]
     assert several["modes"]["sparse"]["kl_mean"] == pytest.approx(expected, rel=1e-3)
     assert several["modes"]["sparse"]["settings"]["tensor_parallel_size"] == 2
