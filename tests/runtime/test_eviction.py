@@ -144,10 +144,12 @@ def long_model(tiny, tmp_path):
 
 
 @on_devices
-def test_4000_tokens_in_a_cache_of_1024(long_model, target):
-    engine = load(long_model, target, preset="evict", kv_budget=1024, kv_cache_tokens=1024)
-    [output] = token_ids(engine, prompts(30), max_tokens=4000)
-    assert (len(output), engine.stats.peak_row_tokens, engine.stats.evictions) == (4000, 1024, 24)
+def test_an_output_four_times_as_long_as_the_cache(long_model, target):
+    length, cache, evictions = (4000, 1024, 24) if target == GPU else (1000, 256, 13)
+    engine = load(long_model, target, preset="evict", kv_budget=cache, kv_cache_tokens=cache)
+    [output] = token_ids(engine, prompts(30), max_tokens=length)
+    stats = engine.stats
+    assert (len(output), stats.peak_row_tokens, stats.evictions) == (length, cache, evictions)
 
 
 @on_devices

@@ -81,7 +81,7 @@ def test_drafts_that_no_step_could_check_are_refused(tiny):
         load(tiny("llama"), max_num_batched_tokens=3, **LOSSLESS)
 
 
-TOP_K, TEMPERATURE, LENGTH, DRAWS = 3, 2.0, 4, 1500
+TOP_K, TEMPERATURE, LENGTH = 3, 2.0, 4
 
 
 @torch.inference_mode()
@@ -100,15 +100,15 @@ def exact_chances(folder, prompt):
     return chances
 
 
-def fits_the_dense_distribution(folder, target):
+def fits_the_dense_distribution(folder, target, draws):
     """Pearson's test over whole outputs, at the 0.1% level."""
     [prompt] = prompts(40)
     changes = {"draft_tokens": 2, "sparse_ratio": 0.8, "kv_cache_tokens": 16_384}
     engine = load(folder, target, **LOSSLESS | changes)
     settings = {"temperature": TEMPERATURE, "top_k": TOP_K, "max_tokens": LENGTH}
-    seen = Counter(map(tuple, token_ids(engine, [prompt] * DRAWS, ignore_eos=True, **settings)))
+    seen = Counter(map(tuple, token_ids(engine, [prompt] * draws, ignore_eos=True, **settings)))
     assert 0.2 < engine.stats.acceptance < 0.9
-    expected = {output: DRAWS * p for output, p in exact_chances(folder, prompt).items()}
+    expected = {output: draws * p for output, p in exact_chances(folder, prompt).items()}
     assert seen.keys() <= expected.keys()
     chi_square = sum((seen[output] - count) ** 2 / count for output, count in expected.items())
     return chi_square < 124.8  # at 80 degrees of freedom
@@ -116,9 +116,9 @@ def fits_the_dense_distribution(folder, target):
 
 @on_devices
 def test_sampled_output_has_the_dense_distribution(tiny, target):
-    assert fits_the_dense_distribution(tiny("llama"), target)
+    assert fits_the_dense_distribution(tiny("llama"), target, draws=1500)
 
 
 def test_it_would_not_without_the_residual_step(tiny, monkeypatch):
     monkeypatch.setattr(sampling, "_residual", lambda p, q: p)
-    assert not fits_the_dense_distribution(tiny("llama"), TWINS)
+    assert not fits_the_dense_distribution(tiny("llama"), TWINS, draws=700)
