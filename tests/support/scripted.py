@@ -33,6 +33,7 @@ TEMPLATE = (
 def save_scripted(folder, has_markers):
     """Without markers, it has to spell them out in bytes."""
     sizes = GROUPED | {"vocab_size": 320, "max_position_embeddings": 2048, "eos_token_id": 256}
+    sizes["num_hidden_layers"] = 1  # the script decides what it says
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
