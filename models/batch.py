@@ -64,5 +64,8 @@ class Batch:
     def of_logit_rows(self) -> "Batch":
         """For the last layers, if they write no cache."""
         rows = self.logit_rows
-        columns = (x.index_select(0, rows) for x in (self.tokens, self.positions, self.adapters))
-        return Batch(*columns, torch.arange(len(rows), out=rows.clone()), self.cache.of_rows(rows))
+        tokens, positions, adapters = (
+            x.index_select(0, rows) for x in (self.tokens, self.positions, self.adapters)
+        )
+        every = torch.arange(len(rows), dtype=rows.dtype, device=rows.device)
+        return Batch(tokens, positions, adapters, every, self.cache.of_rows(rows))

@@ -1,7 +1,5 @@
 """The decoder-only transformer that every family configures."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -16,15 +14,28 @@ from .layers.mlp import Mixture, Mlp
 from .layers.side_experts import SideExperts
 from .layers.vocabulary import Vocabulary
 from .rope import Rope, Rotation
-from .spec import AttentionSpec, DeltaNetSpec, ExpertsSpec, LatentAttentionSpec, LayerSpec
+from .spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MixerSpec,
+)
 from .weights.format import Size
 from .weights.loader import Loader
 
-MIXERS: dict[type, Callable[..., Mixer]] = {
+MIXERS = {
     AttentionSpec: GroupedAttention,
     LatentAttentionSpec: LatentAttention,
     DeltaNetSpec: GatedDeltaNet,
 }
+
+
+def _mixer(load: Loader, at: str, spec: MixerSpec, index: int) -> Mixer:
+    if isinstance(spec, AttentionSpec) and spec.lender is not None:
+        return BorrowingAttention(load, at, spec, index)
+    return MIXERS[type(spec)](load, at, spec, index)
 
 
 class Layer:
@@ -36,10 +47,7 @@ class Layer:
             return load.norm(at + name, hidden) if name else None
 
         self.mixer_norm = norm(names.mixer_norm)
-        mixer = MIXERS[type(spec.mixer)]
-        if spec.mixer.cache.lender is not None:
-            mixer = BorrowingAttention
-        self.mixer: Mixer = mixer(load, at, spec.mixer, index)
+        self.mixer = _mixer(load, at, spec.mixer, index)
         self.mixer_output_norm = norm(names.mixer_output_norm)
         self.mlp_norm = norm(names.mlp_norm)
         if isinstance(spec.mlp, ExpertsSpec):

@@ -12,7 +12,7 @@ from ..kernels.backend import Kernels
 from .checkpoint import Checkpoint
 from .config import DecoderConfig
 from .decoder import Decoder
-from .families import parse_config, text_config
+from .families import FAMILIES, parse_config, text_config
 from .lora.adapter import Adapters
 from .lora.applying import lora_for
 from .names import Names
@@ -50,7 +50,10 @@ class Outline:
         tokenizer = Tokenizer(checkpoint)
         generation_config = checkpoint.read_json("generation_config.json")
         ends = _token_set(
-            stored.get("eos_token_id"), generation_config.get("eos_token_id"), tokenizer.end_token
+            stored.get("eos_token_id"),
+            generation_config.get("eos_token_id"),
+            tokenizer.end_token,
+            *map(tokenizer.added_ids.get, FAMILIES[stored["model_type"]].end_tokens),
         )
         return replace(
             outline,
@@ -89,12 +92,14 @@ class Model(Outline):
         config, names, device = outline.config, outline.names, outline.device
         if outline.checkpoint:
             tensors = StoredTensors(outline.checkpoint.weight_files(), names, device)
+            spare = _pass_over_borrowed(tensors, config, names)
         else:
-            tensors = RandomTensors(device)
+            tensors, spare = RandomTensors(device), []
         weights = running_format(outline.stored_format, quantization)
         lora = lora_for(outline.adapters, config, names, weights, device)
         load = Loader(config, names, tensors, weights, kernels, outline.dtype, ranks, lora)
         decoder = Decoder(load)
+        decoder.destinations.unused += spare  # so an update may have them too
         return cls(**vars(replace(outline, config=decoder.config)), decoder=decoder, whole=outline)
 
     def refill(
@@ -116,6 +121,18 @@ class Model(Outline):
             with writing(fused[0].target):
                 for destination in fused:
                     destination.refill(load)
+
+
+def _pass_over_borrowed(tensors: StoredTensors, config: DecoderConfig, names: Names) -> list[str]:
+    """Layers that borrow their caches are published with the weights to make their own."""
+    layers = (at for at, mixer in enumerate(config.mixers) if mixer.cache.lender is not None)
+    modules = (*names.qkv[1:], *names.head_norms[1:])
+    if not (idle := [f"{names.layer}.{at}.{module}." for at in layers for module in modules]):
+        return []
+    spare = [name for name in tensors.unused(len(config.layers)) if any(x in name for x in idle)]
+    for name in spare:
+        tensors.claim(name, tensors.shape_of(name))
+    return spare
 
 
 def _choose_dtype(asked: str, config: dict[str, Any], device: torch.device) -> torch.dtype:

@@ -10,7 +10,7 @@ from ..errors import CheckpointError
 from ..names import LLAMA_NAMES, Names
 from ..weights.choice import stored_format
 from ..weights.format import WeightFormat
-from . import gemma, gemma4, hybrids, mixtures, plain, variants
+from . import gemma, gemma4, gpt_oss, hybrids, mixtures, plain, variants
 from .options import refuse_unfollowed
 from .plain import Json
 
@@ -20,6 +20,7 @@ class Family:
     parse: Callable[[Json], DecoderConfig]
     names: Names = LLAMA_NAMES
     follows: tuple[str, ...] = ()  # of the options that are otherwise refused
+    end_tokens: tuple[str, ...] = ()  # that end a row even if the checkpoint does not say so
 
 
 class Architecture(NamedTuple):
@@ -46,6 +47,7 @@ FAMILIES = {  # keyed by the checkpoint's model_type
     "glm_moe_dsa": Family(mixtures.glm_moe_dsa, names.DEEPSEEK_NAMES),
     "gpt2": Family(plain.gpt2, names.GPT2_NAMES),
     "gpt_neox": Family(plain.gpt_neox, names.GPT_NEOX_NAMES, PARTIAL_ROPE),
+    "gpt_oss": Family(gpt_oss.gpt_oss, gpt_oss.NAMES, ("swiglu_limit",), gpt_oss.END_TOKENS),
     "granite": Family(variants.granite, follows=variants.GRANITE_MULTIPLIERS),
     "kimi_k2": Family(mixtures.deepseek_v3, names.DEEPSEEK_NAMES),
     "llama": Family(plain.llama),

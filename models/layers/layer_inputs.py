@@ -37,7 +37,7 @@ class InputGate:
     """One layer's: the residual stream gates the layer's input, which is then added to it."""
 
     def __init__(self, load: Loader, at: str, spec: MlpSpec) -> None:
-        hidden, self._activation = load.config.hidden, spec.activation
+        hidden, self._spec = load.config.hidden, spec
         self._gate = load.fused(load.projection(at + "per_layer_input_gate", spec.width, hidden))
         self._up = load.fused(load.projection(at + "per_layer_projection", hidden, spec.width))
         self.norm = load.norm(at + "post_per_layer_input_norm", hidden)  # of its output
@@ -45,5 +45,5 @@ class InputGate:
 
     def forward(self, residual: Tensor, inputs: Tensor) -> Tensor:
         """From its inputs [T, width], parts [S, T, hidden] whose sum is the output."""
-        gates = self._gate.activated(residual, self._activation, gated=False)
+        gates = self._gate.activated(residual, self._spec.activation, gated=False)
         return self._up.in_parts(gates.mul_(inputs))

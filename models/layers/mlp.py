@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.layout import Routes
 from ..spec import ExpertsSpec, MlpSpec
 from ..weights.format import Product, Size
 from ..weights.loader import Loader
@@ -33,6 +34,27 @@ class Mlp:
         return self._down.in_parts(self._up.activated(x, self._spec.activation, self._spec.gated))
 
 
+class Experts:
+    """The MLPs among which a router chooses."""
+
+    def __init__(self, load: Loader, at: str, spec: ExpertsSpec, biased: bool = False) -> None:
+        hidden, count, names = load.config.hidden, spec.count, load.names.experts
+
+        def stack(modules: tuple[str, ...], outputs: int, inputs: int, **cut: Any) -> Product:
+            paths = (f"{at}experts.{expert}.{name}" for expert in range(count) for name in modules)
+            parts = (load.projection(path, outputs, inputs, biased, **cut) for path in paths)
+            return load.fused(*parts, experts=count)
+
+        own, self._spec = load.channels(spec.width), spec
+        self._up = stack(names.up, spec.width, hidden, rows=own)
+        self._down = stack((names.down,), hidden, spec.width, columns=own)
+        self.sizes = self._up.size, self._down.size
+
+    def forward(self, x: Tensor, routes: Routes) -> Tensor:
+        """Parts [S, T, hidden] whose sum is the output."""
+        return self._up.mixed(x, self._down, routes, self._spec.activation)
+
+
 class Mixture:
     def __init__(self, load: Loader, at: str, spec: ExpertsSpec) -> None:
         self._kernels, self._spec = load.kernels, spec
@@ -46,16 +68,8 @@ class Mixture:
             self._logit_bias = load.hold(load.vector(name, count, torch.float32))
         if spec.routing.sigmoid:
             self._bias = load.hold(load.vector(at + names.router_bias, count, torch.float32))
-
-        def stack(modules: tuple[str, ...], outputs: int, inputs: int, **cut: Any) -> Product:
-            paths = (f"{at}experts.{expert}.{name}" for expert in range(count) for name in modules)
-            parts = (load.projection(path, outputs, inputs, biased, **cut) for path in paths)
-            return load.fused(*parts, experts=count)
-
-        own = load.channels(spec.width)
-        self._up = stack(names.up, spec.width, hidden, rows=own)
-        self._down = stack((names.down,), hidden, spec.width, columns=own)
-        self.expert_sizes = self._up.size, self._down.size
+        self._experts = Experts(load, at, spec, biased)
+        self.expert_sizes = self._experts.sizes
         self.sizes = [self._router.size]  # of the matrices that every token goes through
         self._shared = self._shared_gate = None
         if spec.shared_gate:
@@ -70,7 +84,7 @@ class Mixture:
         wide = x.float()
         logits = F.linear(wide, self._router.values, self._logit_bias)
         routes = self._kernels.route(logits, self._spec.routing, self._bias)
-        parts = self._up.mixed(x, self._down, routes, self._spec.activation)
+        parts = self._experts.forward(x, routes)
         if self._shared:
             shared = self._shared.forward(x)
             shared = shared[0] if len(shared) == 1 else shared.sum(0)

@@ -1,41 +1,30 @@
 """Experts beside a layer's dense MLP (Gemma 4). Each of the two has norms of its own."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.layout import Norm
 from ..spec import ExpertsSpec
-from ..weights.format import Product
 from ..weights.loader import Loader
+from .mlp import Experts
 
 
 class SideExperts:
     def __init__(self, load: Loader, at: str, spec: ExpertsSpec) -> None:
         self._kernels, self._ranks, self._spec = load.kernels, load.ranks, spec
-        hidden, count, names = load.config.hidden, spec.count, load.names.experts
+        hidden, count = load.config.hidden, spec.count
         gains = load.vector(at + "router.scale", hidden, torch.float32)
         gains = gains.then(lambda scale: scale * hidden**-0.5)
         self._router_norm = Norm(load.hold(gains), None, load.config.norm_eps)
         self._router = load.plain(at + "router.proj", count, hidden, torch.float32)
         self._scales = load.hold(load.vector(at + "router.per_expert_scale", count, torch.float32))
-
-        def stack(modules: tuple[str, ...], outputs: int, inputs: int, **cut: Any) -> Product:
-            paths = (f"{at}experts.{expert}.{name}" for expert in range(count) for name in modules)
-            return load.fused(
-                *(load.projection(path, outputs, inputs, **cut) for path in paths), experts=count
-            )
-
-        own = load.channels(spec.width)
-        self._up = stack(names.up, spec.width, hidden, rows=own)
-        self._down = stack((names.down,), hidden, spec.width, columns=own)
+        self._experts = Experts(load, at, spec)
         self._norm = load.norm(at + "pre_feedforward_layernorm_2", hidden)
         self._output_norms = [
             load.norm(f"{at}post_feedforward_layernorm_{n}", hidden) for n in "12"
         ]
-        self.sizes, self.expert_sizes = [self._router.size], (self._up.size, self._down.size)
+        self.sizes, self.expert_sizes = [self._router.size], self._experts.sizes
 
     def forward(self, residual: Tensor, dense: Tensor) -> Tensor:
         """Both outputs together, [1, T, hidden]. dense: the MLP's parts, summed over the ranks"""
@@ -45,7 +34,7 @@ class SideExperts:
         scales = self._scales.index_select(0, routes.experts.flatten())
         routes.weights.mul_(scales.view_as(routes.weights))
         x = kernels.add_norm(residual, None, self._norm)
-        mixed = self._up.mixed(x, self._down, routes, self._spec.activation)
+        mixed = self._experts.forward(x, routes)
         outputs, total = (dense, self._ranks.summed(mixed, x.dtype)), torch.zeros_like(x)
         for parts, norm in zip(outputs, self._output_norms, strict=True):
             kernels.add_norm(total, parts, norm, norm)  # only for the sum

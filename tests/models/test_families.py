@@ -12,7 +12,8 @@ from support.targets import GPU, INTERPRETER, TWINS
 
 # Between them, these take every path that a family can take through the kernels.
 INTERPRETED = ["deepseek-v2", "glm-dsa", "gemma2", "qwen3-moe", "neox", "gpt2", "olmo2", "qwen3.5"]
-INTERPRETED += ["gemma4", "gemma4-moe-wrapped"]
+INTERPRETED += ["gemma4", "gemma4-moe-wrapped", "gpt-oss"]
+INTERPRETED_HITS = ["qwen3.5", "gemma4", "gemma4-moe-wrapped", "gpt-oss"]
 CASES = [
     *(pytest.param(name, TWINS, id=f"{name}-torch") for name in CONFIGS),
     *(pytest.param(name, GPU, id=f"{name}-gpu", marks=pytest.mark.gpu) for name in CONFIGS),
@@ -38,7 +39,12 @@ def test_logprobs_equal_transformers(tiny, name, target, caplog):
             torch.testing.assert_close(*logprobs, atol=1e-4, rtol=0)
 
     if target == INTERPRETER:
-        return check(prompts(3, 28), max_tokens=2)
+        if name not in INTERPRETED_HITS:
+            return check(prompts(3, 28), max_tokens=2)
+        shared, *tails = prompts(32, 1, 3)
+        check([shared + tail for tail in tails], max_tokens=2)
+        assert engine.stats.cached_prompt_tokens == 32
+        return
     # transformers takes longrope's long factors only for a text past the original length.
     rows = prompts(33, 40, 150) if "longrope" in name else prompts(1, 17, 150)
     check(rows, max_tokens=9)

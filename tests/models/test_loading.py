@@ -240,13 +240,13 @@ def described(config):
         return replace(mixer, rope=vars(rope)) if rope else mixer
 
     decoder = parse_config(text_config(config)).config
-    return replace(decoder, layers=[(without_tensors(x.mixer), x.mlp) for x in decoder.layers])
+    return replace(decoder, layers=[(without_tensors(x.mixer), x.mlps) for x in decoder.layers])
 
 
 @pytest.mark.parametrize(
     "model_type",
     [
-        *("gemma2", "gemma3_text", "mistral", "ministral3"),
+        *("gemma2", "gemma3_text", "gemma4_text", "gpt_oss", "mistral", "ministral3"),
         *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
     ],
 )

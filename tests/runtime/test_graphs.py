@@ -19,6 +19,9 @@ EVERY_PATH = [
     ("llama", EVICT),
     ("qwen3.5", THIN),
     ("qwen3.5", LOSSLESS),
+    ("gemma4", LOSSLESS),
+    ("gemma4-moe-wrapped", THIN),
+    ("gpt-oss", THIN),
 ]
 
 

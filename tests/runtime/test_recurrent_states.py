@@ -186,6 +186,13 @@ def test_eviction_is_refused(tiny):
         load(tiny("qwen3.5"), **EVICT)
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "glm-dsa", "llama"])
+def test_eviction_is_suggested_only_where_it_runs(tiny, name):
+    [row] = generate(load(tiny(name), kv_cache_tokens=256), prompts(300), max_tokens=1)
+    assert row.error.code == "cache_too_small"
+    assert ("--evict" in row.error.message) == (name == "llama")
+
+
 def test_the_9b_shape_has_states_of_26_pages():
     shape = yaml.safe_load(shipped("shapes")["qwen3.5-9b"].read_text())
     outline = Outline.of_shape("9b", shape, torch.device("cuda"), "auto")

@@ -164,6 +164,13 @@ CONFIGS = {
         | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
         | {"routed_scaling_factor": 2.5},
     ),
+    "gpt-oss": (
+        "gpt_oss",
+        GROUPED
+        | {"num_hidden_layers": 3, "head_dim": 24, "sliding_window": 21, "intermediate_size": 32}
+        | {"num_local_experts": 6, "num_experts_per_tok": 2}
+        | {"rope_parameters": STRETCHED | {"rope_type": "yarn", "truncate": False}},
+    ),
     "granite": (
         "granite",
         GROUPED
@@ -272,6 +279,8 @@ def save_tiny(name, folder, **save_options):
             torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)
             if parameter_name.endswith("A_log"):  # from heads that forget at once to lasting ones
                 parameter.data += torch.linspace(1, -6, len(parameter))
+            if model_type == "gpt_oss" and parameter_name.endswith(("sinks", "gate_up_proj_bias")):
+                parameter.data *= 20  # so that sinks take a large share, and the clamps bite
         for buffer_name, buffer in model.named_buffers():
             if buffer_name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.1)

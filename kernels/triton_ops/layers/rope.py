@@ -38,7 +38,7 @@ def rotate_and_cache(
         head_norms[0].eps if head_norms else 0.0,
         Q_HEADS=q.shape[1], KV_HEADS=kv_heads, PAGE=kv.page_size, DIM=dim, TILE=power_of_two(dim),
         HALF=0 if angles is None else angles.shape[1] // 2, HEADS=HEADS_IN_A_PROGRAM,
-        STRIDE=qkv.stride(0), NORMS_VALUES=norms_values, num_warps=2,
+        STRIDE=qkv.stride(0), NORMS_VALUES=norms_values, num_warps=_warps(dim),
     )  # fmt: skip
     return q
 
@@ -52,9 +52,13 @@ def rotate_queries(q: Tensor, angles: Tensor, norm: Norm) -> Tensor:
         q, out, None, None, None, None, None, angles, norm.weight, norm.weight, norm.eps,
         Q_HEADS=heads, KV_HEADS=0, PAGE=0, DIM=dim, TILE=power_of_two(dim),
         HALF=angles.shape[1] // 2, HEADS=HEADS_IN_A_PROGRAM,
-        STRIDE=q.stride(0), NORMS_VALUES=False, num_warps=2,
+        STRIDE=q.stride(0), NORMS_VALUES=False, num_warps=_warps(dim),
     )  # fmt: skip
     return out
+
+
+def _warps(dim: int) -> int:
+    return 2 if dim <= 256 else 4
 
 
 @triton.jit
