@@ -64,11 +64,6 @@ class Rope:
                 return cls(base, 1.0, context)
             case "linear":
                 return cls(base / options["factor"], 1.0, context)
-            case "proportional":  # the fastest pairs of a whole head's turn, and the rest do not
-                pairs = int(((config | options).get("partial_rotary_factor") or 1) * channels // 2)
-                if not 0 < pairs <= len(base):
-                    raise ValueError(f"RoPE on {2 * pairs} of a head's {channels} channels")
-                return cls(base[:pairs] / options.get("factor", 1), 1.0, context, spread=True)
             case "llama3":
                 return cls(_llama3(base, options, trained), 1.0, context)
             case "yarn":
@@ -86,7 +81,7 @@ class Rope:
             case other:
                 raise CheckpointError(
                     f"RoPE type {other!r} is not supported; these are: default, dynamic, linear, "
-                    "llama3, longrope, proportional and yarn"
+                    "llama3, longrope and yarn"
                 )
 
     def within(self, max_len: int) -> "Rope":

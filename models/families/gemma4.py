@@ -16,7 +16,6 @@ from .plain import (
     decoder_of,
     layer_types,
     require,
-    rope_of,
     windows_of,
 )
 
@@ -115,10 +114,17 @@ def _heads(config: Json, kind: str, types: list[str]) -> Json:
 def _rope(config: Json, kind: str) -> Rope:
     if config.get("rope_scaling") or kind not in (stated := config.get("rope_parameters") or ROPES):
         raise CheckpointError(f"rope_parameters must be given for {FULL} and {SLIDING} apart")
-    rope = rope_of(config | {"rope_parameters": stated[kind]})
-    if not rope.spread and 2 * len(rope.frequencies) < config["head_dim"]:
-        raise CheckpointError("partial_rotary_factor is supported only with proportional RoPE")
-    return rope
+    options, dim = stated[kind], config["head_dim"]
+    share = (config | options).get("partial_rotary_factor") or 1
+    if options.get("rope_type") != "proportional":
+        require({"partial_rotary_factor": share}, partial_rotary_factor=1)
+        return Rope.from_config(config | {"rope_parameters": options}, dim)
+    # Of the pairs of a whole head, only the fastest turn.
+    linear = {"factor": 1.0} | options | {"rope_type": "linear"}
+    whole = Rope.from_config(config | {"rope_parameters": linear}, dim)
+    if not 0 < (pairs := int(share * dim // 2)) <= dim // 2:
+        raise ValueError(f"partial_rotary_factor {share}")
+    return replace(whole, frequencies=whole.frequencies[:pairs], spread=True)
 
 
 def _experts(config: Json, mlp: MlpSpec) -> ExpertsSpec:

@@ -72,8 +72,6 @@ def attention_of(config: Json, rope: Rope | None = None, **changes: Any) -> Atte
 def rope_of(config: Json, usual_channels: int | None = None) -> Rope:
     """usual_channels: that a head rotates if config.json states no share; else all"""
     share, dim = (config | rope_options(config)).get("partial_rotary_factor"), head_dim_of(config)
-    if rope_options(config).get("rope_type") == "proportional":  # it takes its share itself
-        return Rope.from_config(config, dim)
     channels = (usual_channels or dim) if share is None else int(dim * share)
     if not 0 < channels <= dim:
         raise ValueError(f"RoPE on {channels} of a head's {dim} channels")

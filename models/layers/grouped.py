@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..batch import CacheAccess, Query
-from ..errors import CheckpointError
 from ..rope import Rotation
 from ..spec import AttentionSpec
 from ..weights.loader import Loader
@@ -96,11 +95,9 @@ class GroupedAttention(Attention):
             paired = _paired_by_halves(spec.of_one_rank(load.ranks.size))
             order = paired if order is None else order[paired]
         if (channels := _turning_first(spec)) is not None:
-            if spec.interleaved or spec.output_gate or spec.qk_norm == "all_heads":
-                raise CheckpointError("proportional RoPE is not supported for this family")
+            assert order is None, "the two orders would have to be combined"
             queries, keys, values = (len(rows) // self._dim for rows in own)
-            gathered = _in_first_heads(channels, queries + keys, queries + keys + values)
-            order = gathered if order is None else order[gathered]
+            order = _in_first_heads(channels, queries + keys, queries + keys + values)
         qkv = (load.projection(name, n, hidden, spec.qkv_bias, rows) for name, n, rows in parts)
         self._qkv = load.fused(*qkv, order=order)  # all query heads, then keys, then values
         self._head_norms, self._norms_values = None, spec.norms_values
