@@ -30,7 +30,9 @@ SHARED: dict[str, Any] = {
     "dtype": _flag(str, "auto, float32 (or float), float16 (or half) or bfloat16."),
     "device": _flag(str, "auto, cpu, cuda or cuda:N."),
     "backend": _flag(str, "auto (Triton on a GPU, else torch), triton or torch."),
-    "quantization": _flag(str, "fp8: convert the layers' weights at load.", metavar="fp8"),
+    "quantization": _flag(
+        str, "fp8: convert the layers' weights at load. fp8-w8a8: their inputs too.", metavar="KIND"
+    ),
     "kv_cache_dtype": _flag(str, "auto (the model's) or fp8."),
     "tensor_parallel_size": _flag(
         int, "Split the model over this many devices.", "--tensor-parallel-size", "-tp", metavar="N"

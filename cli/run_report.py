@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from ..runtime.config.settings import fp8_flags
+from ..runtime.config.settings import W8A8, fp8_flags
 from ..runtime.engine.stats import Stats
 from ..runtime.requests.rows import Failure
 from .console import say
@@ -101,6 +101,8 @@ def show_summary(stats: Stats, output: Path | None) -> None:
             f"response_format: {stats.dense_rows:,}.",
             "yellow",
         )
+    if stats.fp8_units and settings["quantization"] == "fp8":
+        say(f"This card has FP8 units, which --quantization {W8A8} would use for the products.")
     if stats.replica_deaths:
         say(f"Replicas that died and were replaced: {stats.replica_deaths:,}.", "yellow")
     if stats.truncated_rows:

@@ -173,6 +173,7 @@ class Norm:
     weight: Tensor  # [width]; RMSNorm's may be float32 whatever the model's type
     bias: Tensor | None  # [width]
     eps: float
+    fp8_group: int | None = None  # as `fp8.input_group`, of the products that are likely to read it
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +199,16 @@ class Linear:
     scales: Tensor | None = None  # [out, ceil(in / group)]; float32 for FP8
     group: int = 0  # inputs that share a scale
     packing: Packing | None = None
+    fp8_inputs: bool = False  # of FP8 weights: their inputs are quantised too
+
+
+class Fp8Rows(NamedTuple):
+    """The inputs of a layer with `fp8_inputs`."""
+
+    codes: Tensor  # [T, in], with zeros up to a multiple of 128
+    scales: Tensor  # [T, groups] float32
+    group: int  # as `fp8.input_group`
+    dtype: torch.dtype  # of the values that they stand for
 
 
 class LowRank(NamedTuple):

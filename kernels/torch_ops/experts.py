@@ -40,4 +40,5 @@ def _of_expert(stack: Linear, expert: int) -> Linear:
 
     if packing := stack.packing:
         packing = Packing(packing.kind, *map(own, (packing.zeros, packing.factors, packing.order)))
-    return Linear(stack.weight[expert], own(stack.bias), own(stack.scales), stack.group, packing)
+    weight, bias, scales = stack.weight[expert], own(stack.bias), own(stack.scales)
+    return Linear(weight, bias, scales, stack.group, packing, stack.fp8_inputs)

@@ -50,6 +50,10 @@ def prepare_linear(layer: Linear) -> Linear:
 def linear(x: Tensor, layer: Linear) -> Tensor:
     if layer.weight.is_mkldnn:
         return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
+    if layer.fp8_inputs:
+        inputs = fp8.rounded_inputs(x, fp8.input_group(layer))
+        bias = None if layer.bias is None else layer.bias.float()
+        return F.linear(inputs, fp8.widened(layer, torch.float32).weight, bias).to(x.dtype)
     if layer.packing:
         layer = four_bit.widened(layer, x.shape[1], x.dtype)
     return F.linear(x, fp8.widened(layer, x.dtype).weight, layer.bias)
@@ -59,7 +63,9 @@ def linear_in_parts(x: Tensor, layer: Linear) -> Tensor:
     return linear(x, layer)[None]
 
 
-def activated_linear(x: Tensor, layer: Linear, activation: Activation, gated: bool) -> Tensor:
+def activated_linear(
+    x: Tensor, layer: Linear, activation: Activation, gated: bool, reader: Linear | None = None
+) -> Tensor:
     return activate(linear(x, layer), activation, gated)
 
 

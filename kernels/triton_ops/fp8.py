@@ -42,11 +42,24 @@ def decode_byte(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
 def quantize_rows(rows: tl.tensor, peaks: tl.tensor) -> tl.tuple:
     """The codes and scales of float32 rows whose largest magnitudes are `peaks`."""
     scales = tl.clamp(peaks / LARGEST, LEAST_SCALE, MOST_SCALE)
+    return _nearest(tl.abs(rows) / scales, rows < 0), scales
+
+
+@triton.jit
+def encode(x: tl.tensor) -> tl.tensor:
+    """The nearest codes to float32 values."""
+    if cuda_capability_geq(8, 9):
+        return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        return _nearest(tl.abs(x), x < 0)
+
+
+@triton.jit
+def _nearest(sizes: tl.tensor, is_negative: tl.tensor) -> tl.tensor:
     # Times 2^-120, a float32 has the code's exponent, subnormals included. Round half to even.
-    size = tl.minimum(tl.abs(rows) / scales, LARGEST) * 2.0**-120
-    bits = size.to(tl.int32, bitcast=True)
+    bits = (tl.minimum(sizes, LARGEST) * 2.0**-120).to(tl.int32, bitcast=True)
     codes = (bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20
-    return (codes | tl.where(rows < 0, 0x80, 0)).to(tl.uint8), scales
+    return (codes | tl.where(is_negative, 0x80, 0)).to(tl.uint8)
 
 
 @triton.jit

@@ -10,10 +10,10 @@ from .four_bit import FourBit, Scheme
 from .fp8 import Block, BlockFp8, ConvertedFp8, ScaledFp8
 from .plain import Plain
 from .schemes import Awq, Gptq, Mxfp4, Nvfp4, PackQuantized
+from .w8a8 import W8A8
 
 Settings = dict[str, Any]  # a quantization_config, or a part of one
 
-CONVERSIONS: dict[str, WeightFormat] = {"fp8": ConvertedFp8()}  # by `--quantization`
 MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 MODELOPT_NVFP4 = ("NVFP4", "W4A16_NVFP4")
 # These four are compressed-tensors'.
@@ -47,8 +47,7 @@ def stored_format(quantization_config: Settings | None) -> WeightFormat:
     implied = "modelopt" if "quant_algo" in quantization_config else None
     match quantization_config.get("quant_method", implied):
         case "fp8":
-            block = quantization_config.get("weight_block_size")
-            return BlockFp8(*_block("weight_block_size", block)) if block else ScaledFp8()
+            return _fp8(quantization_config)
         case "awq":
             return _awq(quantization_config)
         case "gptq":
@@ -64,8 +63,22 @@ def stored_format(quantization_config: Settings | None) -> WeightFormat:
 
 
 def running_format(stored: WeightFormat, quantization: str | None) -> WeightFormat:
-    """A checkpoint that is quantised already is left as it was stored."""
-    return CONVERSIONS[quantization] if quantization and not stored.name else stored
+    """Weights that are quantised already are left as they were stored."""
+    if quantization != W8A8.name:
+        return ConvertedFp8() if quantization and not stored.name else stored
+    if isinstance(stored, FourBit):
+        raise CheckpointError(
+            f"it has 4-bit weights ({stored.name}), and --quantization {W8A8.name} needs FP8 or "
+            "unquantised ones; leave that flag out"
+        )
+    return W8A8(stored)
+
+
+def _fp8(settings: Settings) -> WeightFormat:
+    is_w8a8 = settings.get("activation_scheme") in ("dynamic", "static")
+    if block := settings.get("weight_block_size"):
+        return BlockFp8(*_block("weight_block_size", block), declares_fp8_activations=is_w8a8)
+    return ScaledFp8(declares_fp8_activations=is_w8a8)
 
 
 def _awq(settings: Settings) -> WeightFormat:
@@ -120,7 +133,10 @@ def _compressed_tensors(settings: Settings) -> WeightFormat:
         _require("compressed-tensors", "the format", part.get("format"), *COMPRESSED_FORMATS)
     blocked = (scheme for scheme in schemes if scheme.get("strategy") == "block")
     blocks = {_block("block_structure", scheme["block_structure"]) for scheme in blocked}
-    rest = ScaledFp8(tuple(sorted(blocks))) if schemes else Plain()
+    inputs = (group.get("input_activations") or {} for group in groups if group.get("weights"))
+    is_w8a8 = all((own.get("num_bits", 8), own.get("type")) == (8, "float") for own in inputs)
+    fp8 = ScaledFp8(tuple(sorted(blocks)), declares_fp8_activations=is_w8a8)
+    rest = fp8 if schemes else Plain()
 
     packed: list[Scheme] = []
     if integers := [scheme for scheme in schemes if scheme["type"] == "int"]:
@@ -159,7 +175,7 @@ def _modelopt(settings: Settings) -> WeightFormat:
     for algorithm in algorithms:
         _require("modelopt", "the quant_algo", algorithm, *MODELOPT_FP8, *MODELOPT_NVFP4)
     if set(algorithms).isdisjoint(MODELOPT_NVFP4):
-        return ScaledFp8()
+        return ScaledFp8(declares_fp8_activations=True)  # as both algorithms do
     return FourBit("nvfp4", (Nvfp4("weight", "weight_scale_2", divides=False),), ScaledFp8())
 
 

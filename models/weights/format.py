@@ -54,6 +54,10 @@ class Product:
     def activated(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return self.kernels.activated_linear(x, self.layer, activation, gated)
 
+    def through(self, x: Tensor, down: "Product", activation: Activation, gated: bool) -> Tensor:
+        """An MLP, in parts."""
+        return down.in_parts(self.activated(x, activation, gated))
+
     def mixed(self, x: Tensor, down: Self, routes: Routes, activation: Activation) -> Tensor:
         return self.kernels.mix_experts(x, self.layer, down.layer, routes, activation)
 
@@ -102,11 +106,22 @@ class Weight(ABC):
 
 class WeightFormat(ABC):
     name: str | None  # as `--quantization` and a job's settings have it
+    declares_fp8_activations: bool = False  # the checkpoint's config does, for all its matrices
 
     @property
     def alignment(self) -> int:
         """Ranks cut an MLP at multiples of this. The kernels' tiles end there."""
         return 64
+
+    @property
+    def block_widths(self) -> tuple[int, ...]:
+        """The inputs that share a scale, in FP8 matrices that are scaled by blocks."""
+        return ()
+
+    @property
+    def norm_group(self) -> int | None:
+        """If products take FP8 inputs, the group in which norms make those on their way."""
+        return None
 
     @abstractmethod
     def read(self, tensors: Tensors, shard: Shard, dtype: torch.dtype) -> Weight: ...

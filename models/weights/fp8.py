@@ -1,7 +1,7 @@
 """FP8 weights: stored with a scale for each tensor, channel or block, or converted at load."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -38,14 +38,14 @@ class Fp8Weight(Weight):
 
     @property
     def layout(self) -> object:
-        return Fp8Weight, self.group
+        return type(self), self.group
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return self.codes, self.scales
 
     def with_tensors(self, *tensors: Tensor) -> Weight:
-        return Fp8Weight(*tensors, group=self.group)
+        return type(self)(*tensors, group=self.group)
 
     def unpacked(self, dtype: torch.dtype) -> Tensor:
         return fp8.widened(Linear(self.codes, None, self.scales, self.group), dtype).weight
@@ -63,6 +63,11 @@ class BlockFp8(WeightFormat):
     name = "fp8"
     block_outputs: int
     block_inputs: int
+    declares_fp8_activations: bool = field(default=False, kw_only=True)
+
+    @property
+    def block_widths(self) -> tuple[int, ...]:
+        return (self.block_inputs,)
 
     @property
     def alignment(self) -> int:
@@ -82,11 +87,15 @@ class ScaledFp8(WeightFormat):
 
     name = "fp8"
     blocks: tuple[Block, ...] = ()  # that the config declares
+    declares_fp8_activations: bool = field(default=False, kw_only=True)
+
+    @property
+    def block_widths(self) -> tuple[int, ...]:
+        return tuple(block.inputs for block in self.blocks)
 
     @property
     def alignment(self) -> int:
-        widths = [block.inputs for block in self.blocks]
-        return math.lcm(*widths) if widths else super().alignment
+        return math.lcm(*self.block_widths) if self.blocks else super().alignment
 
     def read(self, tensors: Tensors, shard: Shard, dtype: torch.dtype) -> Weight:
         refuse_smoothing(tensors, shard.module)
@@ -128,11 +137,16 @@ class ConvertedFp8(Plain):
     name = "fp8"
 
     def converted(self, weight: Weight, shard: Shard, ranks: Ranks) -> Weight:
-        values = weight.unpacked(torch.float32)
-        peaks = values.abs().amax(-1, keepdim=True)
-        if len(shard.columns) < shard.inputs:  # the ranks must hold the model that one would
-            peaks = ranks.most(peaks)
-        return Fp8Weight(*fp8.quantize_outputs(values, peaks), group=len(shard.columns))
+        return quantized(weight, shard, ranks, scale_type=torch.bfloat16)
+
+
+def quantized(weight: Weight, shard: Shard, ranks: Ranks, scale_type: torch.dtype) -> Fp8Weight:
+    """With a scale for each output."""
+    values = weight.unpacked(torch.float32)
+    peaks = values.abs().amax(-1, keepdim=True)
+    if len(shard.columns) < shard.inputs:  # the ranks must hold the model that one would
+        peaks = ranks.most(peaks)
+    return Fp8Weight(*fp8.quantize_outputs(values, peaks, scale_type), group=len(shard.columns))
 
 
 def refuse_smoothing(tensors: Tensors, module: str) -> None:

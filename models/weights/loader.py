@@ -93,7 +93,7 @@ class Loader:
         kind, eps = self.config.norm, self.config.norm_eps if eps is None else eps
         is_centred = kind == "layer" or (centred and kind != "rms_offset")
         bias = hold(self.vector(f"{module}.bias", width)) if is_centred else None
-        return Norm(hold(self.gains(module, width)), bias, eps)
+        return Norm(hold(self.gains(module, width)), bias, eps, self.format.norm_group)
 
     def matrix(
         self,

@@ -10,6 +10,7 @@ import torch
 from ..config.settings import Placement
 from ..engine.core import Engine
 from ..engine.loading import load_weights
+from ..engine.precision import settle_precision
 from ..errors import SetupError
 from ..io.reports import check_destinations
 from ..io.writing import write_json
@@ -90,7 +91,7 @@ def measure_modes(
     modes = choice.modes(workload)
     context = max(map(sum, workload.lengths())) + PROBE_STEPS + 2
     outline = read_subject(workload, modes[0].placement, context)
-    modes = settle_modes(modes, outline)
+    modes = [settle_precision(options, outline) for options in settle_modes(modes, outline)]
     model = load_weights(outline, modes[0].placement)
     warm_ups = [requests] if requests else workload.warm_ups(model.vocabulary)
     requests = requests or workload.requests(model.vocabulary)

@@ -13,6 +13,7 @@ from ...models.tokenizer import Tokenizer
 from ..config.options import Options
 from ..engine.core import check_options
 from ..engine.loading import checkpoint_failures, read_outline
+from ..engine.precision import settle_precision
 from ..errors import SetupError
 from ..modes.table import settle_mode
 
@@ -42,6 +43,7 @@ def place_arms(model: str, other_models: list[str], modes: list[Options]) -> lis
 
 def _settled(modes: list[Options], outline: Outline) -> list[Options]:
     """A mode that comes to dense keeps its name, or it would take the reference's place."""
+    modes = [settle_precision(options, outline) for options in modes]
     settled = (replace(settle_mode(options, outline), name=options.name) for options in modes)
     return [options for options in settled if not (options.is_default and options.mode == "dense")]
 

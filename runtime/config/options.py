@@ -11,6 +11,7 @@ from ..errors import SetupError, log
 from .settings import (
     CONSTRAINT_FIELDS,
     SETTING_NAMES,
+    W8A8,
     Breakeven,
     Capacity,
     Eviction,
@@ -60,6 +61,7 @@ class Options(Struct, frozen=True, kw_only=True):
     placement: Placement
     is_default: bool = False  # no mode was asked for, so the model may decide
     breakeven: Breakeven | None = None  # of `auto`: the device's, or the one that a job recorded
+    card_chose_precision: bool = False  # of an FP8 checkpoint's activations, since no flag did
 
     @property
     def tuning(self) -> dict[str, Any]:
@@ -131,9 +133,12 @@ class Options(Struct, frozen=True, kw_only=True):
 
 
 def _check_precision(settings: dict[str, Any], source: str = "") -> None:
-    for name, kind in (("quantization", "weights"), ("kv_cache_dtype", "cache")):
-        if (value := settings.get(name, "fp8")) not in ("fp8", getattr(Placement(), name)):
-            raise SetupError(f"{source}{name} {value!r} is not supported; for the {kind}, fp8 is")
+    for name, known, advice in (
+        ("quantization", (None, "fp8", W8A8), f"for the weights, fp8 is, and so is {W8A8}"),
+        ("kv_cache_dtype", ("auto", "fp8"), "for the cache, fp8 is"),
+    ):
+        if (value := settings.get(name, "fp8")) not in known:
+            raise SetupError(f"{source}{name} {value!r} is not supported; {advice}")
 
 
 def check_eviction_flags(modes: list[Options], flags: dict[str, Any]) -> None:

@@ -172,13 +172,16 @@ class Capacity(Settings, frozen=True):
     enforce_eager: bool = False
 
 
+W8A8 = "fp8-w8a8"  # FP8 weights and activations
+
+
 class Placement(Settings, frozen=True):
     revision: str | None = None
     hf_overrides: dict[str, Any] = {}  # laid over config.json
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     backend: Literal["auto", "triton", "torch"] = "auto"
-    quantization: Literal["fp8"] | None = None
+    quantization: Literal["fp8", "fp8-w8a8"] | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
     # By name. The one with an empty name serves the rows that choose none.
@@ -192,8 +195,8 @@ class Placement(Settings, frozen=True):
 
 def fp8_flags(settings: dict[str, Any]) -> list[str]:
     """The flags that quantise as these settings do."""
-    names = (name for name in Placement().precision if settings.get(name) == "fp8")
-    return [f"--{name.replace('_', '-')} fp8" for name in names]
+    names = (name for name in Placement().precision if settings.get(name) in ("fp8", W8A8))
+    return [f"--{name.replace('_', '-')} {settings[name]}" for name in names]
 
 
 SAMPLING_NAMES = frozenset(Sampling.__struct_fields__)

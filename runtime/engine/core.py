@@ -9,7 +9,9 @@ from typing import Any, Self
 import msgspec
 
 from ...models.model import Model, Outline
+from ...models.weights.choice import running_format
 from ..config.options import Options
+from ..config.settings import W8A8
 from ..errors import SetupError, log
 from ..modes.table import settle_mode
 from ..parallel.ranks.group import RankGroup, together
@@ -22,8 +24,9 @@ from ..worker.devices import describe, device_failures, peak_memory
 from ..worker.runner import Runner
 from .assembly import Blueprint
 from .completing import sampling_of_call, without_lines
-from .loading import check_ranks, load_weights, read_outline
+from .loading import check_ranks, checkpoint_failures, load_weights, read_outline
 from .loop import EngineLoop
+from .precision import settle_precision, uses_fp8_units
 from .residence import Residence
 from .stats import Stats
 from .updating import NewWeights, check_update, write_update
@@ -49,6 +52,13 @@ class Engine:
             self._residence = Residence(model, blueprint)
         if self.mode.warning:
             log.warning("%s", self.mode.warning)
+        self._has_fp8_units = uses_fp8_units(model.device, model.decoder.kernels.backend)
+        if model.decoder.format.name == W8A8 and not self._has_fp8_units:
+            log.warning(
+                "%s is emulated here, so it gains no speed: FP8 units need the Triton back end "
+                "and an Ada or Hopper GPU, or a newer one",
+                W8A8,
+            )
         self._load_s = load_s + time.perf_counter() - began
         self._is_busy = False
         self._call_seeds = random.Random(options.sampling.get("seed"))
@@ -63,7 +73,7 @@ class Engine:
         began = time.perf_counter()
         options = Options.for_job(preset, settings)
         outline = read_outline(str(model), options.placement)
-        options = settle_mode(options, outline)
+        options = settle_precision(settle_mode(options, outline), outline)
         check_options(outline, options)
         loaded = load_weights(outline, options.placement)
         return cls(loaded, options, time.perf_counter() - began)
@@ -235,6 +245,7 @@ class Engine:
             settings=settings,
             device=describe(decoder.device),
             backend=decoder.kernels.backend,
+            fp8_units=self._has_fp8_units,
             load_s=self._load_s,
         )
 
@@ -242,4 +253,6 @@ class Engine:
 def check_options(outline: Outline, options: Options) -> Blueprint:
     """Raises the SetupErrors that need no weights, so that they come before those are fetched."""
     check_ranks(outline.config, options.placement.tensor_parallel_size)
+    with checkpoint_failures(outline.name):
+        running_format(outline.stored_format, options.placement.quantization)
     return Blueprint.before_loading(outline, options, Intake(outline, options).max_len)

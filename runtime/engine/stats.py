@@ -15,6 +15,7 @@ class Stats(Struct, kw_only=True):
     settings: dict[str, Any]
     device: str
     backend: str
+    fp8_units: bool = False  # the device has them, and the back end can use them
     rows: int = 0
     failed_rows: int = 0
     truncated_rows: int = 0  # ended with `length`
@@ -79,6 +80,7 @@ def merge_stats(parts: list[Stats]) -> Stats:
             setattr(merged, name, max(values) if name in PEAKS else sum(values))
     if any(part.good_rows_checksum is None for part in parts):
         merged.good_rows_checksum = None
+    merged.fp8_units = all(part.fp8_units for part in parts)
     merged.device = ", ".join(dict.fromkeys(part.device for part in parts))
     # The time is that of each part's last run, so the tokens of its earlier runs are left out.
     timed_tokens = sum(part.output_tokens_per_s * part.elapsed_s for part in parts)

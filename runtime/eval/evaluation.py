@@ -44,6 +44,7 @@ class Evaluation:
 
         from ..engine.core import Engine, check_options
         from ..engine.loading import load_weights, read_outline
+        from ..engine.precision import settle_precision
         from ..modes.table import settle_mode
         from ..worker.devices import release_memory
         from .tasks import find_tasks
@@ -51,10 +52,10 @@ class Evaluation:
         manager, names = find_tasks(self.tasks, self.task_folders)
         placement = self.modes[0].placement
         outline = read_outline(self.model, placement)
-        modes = [settle_mode(options, outline) for options in self.modes]
+        modes = [settle_precision(settle_mode(each, outline), outline) for each in self.modes]
         for options in modes:
             check_options(outline, options)
-        model, report = load_weights(outline, placement), Report(outline.name, {})
+        model, report = load_weights(outline, modes[0].placement), Report(outline.name, {})
         for options in modes:
             on_stage(f"Evaluating in {options.name} mode")
             release_memory()

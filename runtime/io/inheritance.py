@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..config.options import Options
-from ..config.settings import Breakeven
+from ..config.settings import W8A8, Breakeven
 from .destination import Destination
 from .identity import FORMAT_1, Identity, began_in_format_1, changed_settings
 from .names import PROGRESS, STATS, read_stats
@@ -27,7 +27,8 @@ def inherit(
         return options, identity | FORMAT_1 if began_in_format_1(earlier) else identity
 
     fresh, progress = identify(asked), destination.progress
-    for guess in (fresh, following({"mode": "sparse"})[1]):
+    on_other_cards = (identify(_with_precision(asked, choice)) for choice in (None, W8A8))
+    for guess in (fresh, following({"mode": "sparse"})[1], *on_other_cards):
         if progress.has_damaged_header and not progress.identity:
             progress.recover(guess)
     for earlier in destination.earlier_jobs():
@@ -35,14 +36,29 @@ def inherit(
         if not (destination.overwrites and changed_settings(earlier, identity)):
             return options, identity
     if (shard := fresh["shard"]) and destination.path:
-        for sibling in filter(began_in_format_1, _shards_in(destination.path.parent)):
+        for sibling in _shards_in(destination.path.parent):
+            if not (asked.card_chose_precision or began_in_format_1(sibling)):
+                continue
             options, identity = following(sibling)
-            if not changed_settings(sibling | {"shard": shard}, identity):
+            if changed_settings(sibling | {"shard": shard}, identity):
+                continue
+            if began_in_format_1(sibling):
                 return options, identity
+            options = _with_precision(asked, sibling.get("quantization"))
+            return options, identify(options)
     return asked, fresh
 
 
+def _with_precision(options: Options, recorded: object) -> Options:
+    """Another card may have chosen otherwise. Format 1 had no FP8 activations."""
+    if not options.card_chose_precision:
+        return options
+    quantization = W8A8 if recorded == W8A8 else None
+    return replace(options, placement=replace(options.placement, quantization=quantization))
+
+
 def _as_recorded(options: Options, earlier: Identity) -> Options:
+    options = _with_precision(options, earlier.get("quantization"))
     if options.mode != "auto":
         return options
     if options.is_default and earlier.get("mode") == "sparse" and began_in_format_1(earlier):

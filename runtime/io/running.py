@@ -14,6 +14,7 @@ from ...models.model import Outline
 from ..config.options import Options
 from ..engine.core import Engine, check_options
 from ..engine.loading import checkpoint_failures, load_weights, read_outline
+from ..engine.precision import settle_precision
 from ..engine.stats import Stats
 from ..errors import log
 from ..modes.table import settle_mode
@@ -61,6 +62,7 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
         device = cluster.device(placement.device) if cluster else None
         outline = read_outline(job.model, placement, device=device)
         options = settle_mode(job.options, outline)
+        options = settle_precision(options, outline, cluster.has_fp8_units if cluster else None)
         max_len = check_options(outline, options).mode.max_len
         identify_with = partial(identify, source, outline, _fingerprint(outline))
         options, identity = inherit(options, destination, identify_with)
@@ -83,7 +85,8 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
             config = ReplicaConfig.of(outline, identity["model"], options, rows, cluster)
             engine = ReplicaPool(cluster, outline, config)
         else:
-            engine = Engine(load_weights(outline, placement), options, time.perf_counter() - began)
+            model = load_weights(outline, options.placement)
+            engine = Engine(model, options, time.perf_counter() - began)
             engine.warm_up(rows)
         observer.on_generating(Status(len(source), progress, lambda: engine.stats))
         stats = run_file(source, destination, identity, engine, intake, observer)

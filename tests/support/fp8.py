@@ -56,6 +56,16 @@ def save_block_scaled(source, folder, block, kept_plain=(), byte_scales=False):
     return quantized, plain
 
 
+def rounded_inputs(x, group=None):
+    """float32, as a product with FP8 activations sees x [..., in]. No group means a whole row."""
+
+    def rounded(run):
+        scales = run.abs().amax(-1, keepdim=True).clamp(min=1e-20) * (1 / LARGEST)
+        return values_of(codes_of(run * (1 / scales))) * scales
+
+    return torch.cat([rounded(run) for run in x.float().split(group or x.shape[-1], -1)], -1)
+
+
 def quantized_rows(rows):
     """Codes, scales [..., 1], and the float32 values that they stand for."""
     scales = (rows.float().abs().amax(-1, keepdim=True) / LARGEST).clamp(min=2**-14)

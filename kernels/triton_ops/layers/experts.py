@@ -9,12 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ... import fp8
 from ...layout import Activation, Linear, Routes
 from ..attention.cache import find_owner
 from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
+from .code_products import multiply_codes
 from .four_bit import is_reordered, reordered
 from .matrix import Matrix, combine, multiply, operands
+from .pointwise import quantize
 from .tiles import expert_tiles
+from .w8a8_tiles import code_tiles
 
 SCANNED_PAIRS = 2048
 
@@ -38,14 +42,19 @@ def mix_experts(
         gated = by_token = activation is not None
         if is_reordered(stack):
             inputs, by_token = reordered(inputs, stack, routes.experts, order, by_token), False
-        matrix = Matrix.of(stack, inputs.shape[1], activation, gated)
-        tiles = expert_tiles(pairs / experts, matrix, x.element_size(), card)
+        matrix, input_scales = Matrix.of(stack, inputs.shape[1], activation, gated), None
+        if stack.fp8_inputs:
+            inputs, input_scales, *_ = quantize(inputs, fp8.input_group(stack))
+            tiles = code_tiles(pairs / experts, matrix, card, "experts")
+        else:
+            tiles = expert_tiles(pairs / experts, matrix, x.element_size(), card)
         out = x.new_empty(pairs, matrix.outputs)
         # Outputs vary fastest, so that programs which run together share their tokens in L2.
         grid = ceil_div(matrix.outputs, tiles.outputs), min(pairs, pairs // tiles.tokens + experts)
         launch(
             _expert_product, grid, card,
-            inputs, *operands(stack), stack.bias, out, order, counts, routes.weights, tokens,
+            inputs, input_scales, *operands(stack), stack.bias, out,
+            order, counts, routes.weights, tokens,
             EXPERTS=experts, SCAN=power_of_two(experts), CHOSEN=chosen, BY_TOKEN=by_token,
             matrix=matrix, tiles=tiles, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
@@ -81,6 +90,7 @@ def _list_pairs(
 @triton.jit(do_not_specialize=["token_count"])
 def _expert_product(
     x: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     factors: tl.tensor,
@@ -120,10 +130,15 @@ def _expert_product(
     listed = tl.minimum(listed, end - 1)
     pairs = tl.load(order + listed)
     rows = expert * (1 + matrix.gated) * matrix.outputs + tl.minimum(outputs, matrix.outputs - 1)
-    sources = pairs // CHOSEN if BY_TOKEN else listed
-    inputs = x + sources.to(tl.int64)[None, :] * matrix.depth
+    sources = (pairs // CHOSEN if BY_TOKEN else listed).to(tl.int64)[None, :]
     rows = rows.to(tl.int64)[:, None]
-    acc, up = multiply(weight, scales, factors, rows, inputs, 0, STEPS, tiles.depth, matrix)
+    if x_scales is None:
+        inputs = x + sources * matrix.depth
+        acc, up = multiply(weight, scales, factors, rows, inputs, 0, STEPS, tiles.depth, matrix)
+    else:
+        acc, up = multiply_codes(
+            weight, scales, rows, x, x_scales, sources, 0, STEPS, matrix, tiles
+        )
     if bias is not None:
         acc += tl.load(bias + rows)
         if matrix.gated:

@@ -2,14 +2,17 @@
 own reads them faster than cuBLAS; `product_tiles` says where each one is used.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...layout import Activation, Linear
+from ...layout import Activation, Fp8Rows, Linear
 from ..launch import card_of, ceil_div, launch
+from . import w8a8
 from .four_bit import prefetch, reordered
 from .gated import gated_product
 from .matrix import Matrix, combine, multiply, operands, plain_weight
@@ -19,20 +22,32 @@ from .tiles import gated_tiles, product_tiles
 
 def linear(x: Tensor, layer: Linear) -> Tensor:
     """x [T, in], contiguous, times a prepared layer's weight, plus its bias: [T, out]."""
+    if layer.fp8_inputs:
+        return w8a8.parts_of(x, layer, split=False)[0]
     x = reordered(x, layer)
     parts = _own_product(x, layer, Matrix.of(layer, x.shape[1]))
     return F.linear(x, plain_weight(layer, x), layer.bias) if parts is None else parts[0]
 
 
-def linear_in_parts(x: Tensor, layer: Linear) -> Tensor:
+def linear_in_parts(x: Tensor | Fp8Rows, layer: Linear) -> Tensor:
     """Parts [S, T, out] whose sum is `linear`: `add_norm` adds them up on its way."""
+    if layer.fp8_inputs or isinstance(x, Fp8Rows):
+        return w8a8.parts_of(x, layer, split=True)
     x = reordered(x, layer)
     parts = _own_product(x, layer, Matrix.of(layer, x.shape[1]), split=True)
     return F.linear(x, plain_weight(layer, x), layer.bias)[None] if parts is None else parts
 
 
-def activated_linear(x: Tensor, layer: Linear, activation: Activation, gated: bool) -> Tensor:
-    """`activate` of `linear`. A gated layer stacks the gate's weights on the up projection's."""
+def activated_linear(
+    x: Tensor, layer: Linear, activation: Activation, gated: bool, reader: Linear | None = None
+) -> Any:
+    """`activate` of `linear`. A gated layer stacks the gate's weights on the up projection's.
+
+    reader: a layer with `fp8_inputs`, whose `linear_in_parts` alone will get the result. That may
+            then be `Fp8Rows`, and not a tensor.
+    """
+    if layer.fp8_inputs:
+        return w8a8.activated(x, layer, activation, gated, reader)
     x = reordered(x, layer)
     parts = _own_product(x, layer, Matrix.of(layer, x.shape[1], activation, gated))
     if parts is not None:

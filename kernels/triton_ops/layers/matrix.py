@@ -2,7 +2,8 @@
 
 FP8 weights are paired: an int16 holds input c in its low byte and input c + half the row in its
 high one. So a tile reaches the matrix units as any 16-bit one does, and is widened in registers.
-4-bit weights follow the same idea in `four_bit`.
+4-bit weights follow the same idea in `four_bit`. FP8 weights for FP8 inputs are only padded, and
+have their loop in `code_products`.
 """
 
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ... import fp8
 from ...layout import Activation, FourBitKind, Linear
 from ..fp8 import widen_byte
 from ..launch import await_inputs, card_of, ceil_div, dot, launch
@@ -37,6 +39,7 @@ class Matrix:
     activation: Activation | None
     kind: FourBitKind | None = None
     all_rows: int = 0  # of 4-bit weights, in all experts
+    input_group: int | None = None  # with FP8 inputs
 
     @classmethod
     def of(
@@ -44,12 +47,12 @@ class Matrix:
     ) -> Self:
         rows, stride = layer.weight.shape[-2:]
         scales = 0 if layer.scales is None else layer.scales.shape[-1]
-        packed = ()
+        coded = (None, 0, fp8.input_group(layer)) if layer.fp8_inputs else ()
         if layer.packing:
             stride *= len(layer.weight)
-            packed = layer.packing.kind, layer.weight.shape[1:-1].numel()
+            coded = layer.packing.kind, layer.weight.shape[1:-1].numel()
         outputs = rows // (1 + gated)
-        return cls(outputs, depth, stride, layer.group, scales, gated, activation, *packed)
+        return cls(outputs, depth, stride, layer.group, scales, gated, activation, *coded)
 
 
 def operands(layer: Linear) -> tuple[Tensor | None, ...]:
@@ -64,6 +67,8 @@ def prepare_linear(layer: Linear) -> Linear:
     if layer.packing:
         return repacked(layer)
     codes = F.pad(layer.weight, (0, -layer.weight.shape[-1] % (2 * LEAST_WORDS)))
+    if layer.fp8_inputs:
+        return replace(layer, weight=codes.contiguous(), scales=layer.scales.contiguous())
     words = torch.stack(codes.chunk(2, -1), -1).view(torch.int16)[..., 0]
     return replace(layer, weight=words, scales=layer.scales.contiguous())
 

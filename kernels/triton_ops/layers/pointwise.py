@@ -1,14 +1,16 @@
-"""The small operations between matrix products: residual with norm, and activation."""
+"""The small operations between matrix products: residual with norm, activation, quantising."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...layout import Activation, Norm
+from ...layout import Activation, Fp8Rows, Norm
 from ..launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
+from .fp8_inputs import Normed, empty_rows, store_rows, with_rows
 
 ACTIVATION_TILE = 1024
+QUANTIZED_PIECE = 4096  # a program holds a whole row, in pieces of this length
 
 
 def add_norm(
@@ -20,15 +22,16 @@ def add_norm(
     """
     tokens, width = residual.shape
     out = torch.empty_like(residual)
-    tile = power_of_two(width)
+    rows = None if norm.fp8_group is None else empty_rows(residual, width, norm.fp8_group)
+    tile = power_of_two(rows.codes.shape[1] if rows else width)
     launch(
         _add_norm, (tokens,), card_of(residual.device),
         residual, parts, out, norm.weight, norm.bias, norm.eps,
-        update_norm.weight if update_norm else None,
-        PARTS=0 if parts is None else len(parts), WIDTH=width, TILE=tile,
+        update_norm.weight if update_norm else None, rows and rows.codes, rows and rows.scales,
+        PARTS=0 if parts is None else len(parts), WIDTH=width, TILE=tile, GROUP=norm.fp8_group,
         num_warps=min(16, max(1, tile // 512)),
     )  # fmt: skip
-    return out
+    return with_rows(out, rows) if rows else out
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
@@ -40,6 +43,25 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
         x, out, ACTIVATION=activation, GATED=gated, WIDTH=width, TILE=ACTIVATION_TILE,
     )  # fmt: skip
     return out
+
+
+def quantize(
+    x: Tensor | Fp8Rows, group: int, activation: Activation | None = None, gated: bool = False
+) -> Fp8Rows:
+    """Of contiguous x [T, N], or of its `activate`. No launch is needed if that was done before."""
+    if isinstance(x, Fp8Rows):
+        return x
+    if isinstance(x, Normed) and x.fp8_rows.group == group:
+        return x.fp8_rows
+    width = x.shape[1] // (1 + gated)
+    rows = empty_rows(x, width, group)
+    tile = min(QUANTIZED_PIECE, power_of_two(rows.codes.shape[1]))
+    launch(
+        _quantize, (len(x),), card_of(x.device),
+        x, rows.codes, rows.scales, ACTIVATION=activation, GATED=gated, WIDTH=width, TILE=tile,
+        GROUP=group, num_warps=16 if width > tile else max(1, tile // 512),
+    )  # fmt: skip
+    return rows
 
 
 @triton.jit
@@ -87,9 +109,12 @@ def _add_norm(
     bias: tl.tensor,
     eps: tl.tensor,
     update_weight: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     channels = tl.arange(0, TILE)
     real = channels < WIDTH
@@ -116,6 +141,9 @@ def _add_norm(
     if bias is not None:
         x += tl.load(bias + channels, real)
     tl.store(out + places, x, real)
+    if codes is not None:  # of the rounded values, so that fusing changes no result
+        x = tl.where(real, x, 0.0).to(out.dtype.element_ty)
+        store_rows((x,), tl.program_id(0).to(tl.int64), codes, scales, WIDTH, GROUP)
 
 
 @triton.jit
@@ -133,9 +161,44 @@ def _activate(
     real = channels < WIDTH
     source = x + token * (2 * WIDTH if GATED else WIDTH) + channels
     await_inputs()
+    y = _load_activated(source, real, ACTIVATION, GATED, WIDTH)
+    tl.store(out + token * WIDTH + channels, y, real)
+
+
+@triton.jit
+def _quantize(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    row = x + token * (2 * WIDTH if GATED else WIDTH)
+    await_inputs()
+    pieces = ()
+    for first in tl.static_range(0, WIDTH, TILE):
+        channels = first + tl.arange(0, TILE)
+        y = _load_activated(row + channels, channels < WIDTH, ACTIVATION, GATED, WIDTH)
+        pieces += (y.to(x.dtype.element_ty),)
+    store_rows(pieces, token, codes, scales, WIDTH, GROUP)
+
+
+@triton.jit
+def _load_activated(
+    source: tl.tensor,
+    real: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Zero where it is not real, since every activation takes zero to zero."""
     y = tl.load(source, real, other=0.0).to(tl.float32)
     if GATED:
         y = gated_by(y, tl.load(source + WIDTH, real, other=0.0).to(tl.float32), ACTIVATION)
-    else:
+    elif ACTIVATION is not None:
         y = activated(y, ACTIVATION)
-    tl.store(out + token * WIDTH + channels, y, real)
+    return y

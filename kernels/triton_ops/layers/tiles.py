@@ -21,7 +21,7 @@ class ProductTiles:
     warps: int
     stages: int
     parts: int = 1  # runs that the inner dimension is cut into
-    prefetched: int = 0  # slabs of 4-bit weights, which each program asks for before its inputs
+    prefetched: int = 0  # before its inputs: a row's slabs of 4-bit weights, or bytes of FP8 ones
 
 
 SMALLEST = ProductTiles(16, 64, 32, warps=4, stages=2)

@@ -13,7 +13,7 @@ from .problems import Rig
 
 def time_kernels(placement: Placement) -> Iterator[KernelTime]:
     device = choose_device(placement.device)
-    precision = placement.quantization == "fp8", placement.kv_cache_dtype == "fp8"
+    precision = placement.quantization, placement.kv_cache_dtype == "fp8"
     rig = Rig(choose_kernels(placement.backend, device), device, *precision)
     for size, cases in chain(grouped.cases(rig), latent.cases(rig), recurrent.cases(rig)):
         for name, calls, moved, flops in cases:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ....kernels import fp8
 from ....kernels.backend import Kernels
 from ....kernels.layout import Linear, PagedKV, Queries
+from ...config.settings import W8A8
 
 PAGE = 64
 
@@ -62,7 +63,7 @@ class Rig:
 
     kernels: Kernels
     device: torch.device
-    fp8_weights: bool = False
+    quantization: str | None = None
     fp8_cache: bool = False
 
     @property
@@ -77,10 +78,10 @@ class Rig:
     def layer(self, *shape: int) -> tuple[Linear, int]:
         """A prepared layer or stack, and its weights' bytes."""
         layer = Linear(self.normal(*shape))
-        if self.fp8_weights:
+        if self.quantization:
             peaks = layer.weight.abs().amax(-1, keepdim=True)
             codes, scales = fp8.quantize_outputs(layer.weight, peaks)
-            layer = Linear(codes, None, scales, shape[-1])
+            layer = Linear(codes, None, scales, shape[-1], fp8_inputs=self.quantization == W8A8)
         return self.kernels.prepare_linear(layer), layer.weight.nbytes
 
     def problem(self, heads: Heads, rows: int, length: int, count: int = 1) -> Problem:

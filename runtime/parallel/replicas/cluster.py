@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import torch
 
+from ...engine.precision import has_fp8_units
 from ...errors import SetupError, log
 from ...worker.devices import choose_device
 
@@ -74,6 +75,13 @@ class Cluster:
         elif asked == "auto":
             asked = choose_device(asked).type
         return torch.device(asked)
+
+    def has_fp8_units(self, device: torch.device) -> bool:
+        """Of a cluster's GPUs, the first that is free answers for all."""
+        if self.is_private or device.type == "cpu":
+            return has_fp8_units(device)
+        self.check_room(gpus_each=1)
+        return self.ray.get(self.ray.remote(num_gpus=1)(has_fp8_units).remote(device))
 
     def check_room(self, gpus_each: int) -> None:
         needed = self.replicas * gpus_each

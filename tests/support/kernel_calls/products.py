@@ -31,6 +31,18 @@ def call_fp8_products():
         ops.activated_linear(torch.zeros(tokens, 1088).bfloat16(), layer, "silu", gated=True)
 
 
+def call_fp8_products_with_fp8_inputs():
+    def layer(*shape, group):
+        scales = torch.zeros(*shape[:-1], shape[-1] // group)
+        return Linear(ints(*shape).byte(), None, scales, group, fp8_inputs=True)
+
+    x = torch.zeros(8, 256).bfloat16()
+    normed = ops.add_norm(x, None, Norm(x[0], None, 1e-6, fp8_group=0))
+    ops.activated_linear(normed, layer(64, 256, group=256), "silu", gated=True)
+    stacks = layer(2, 512, 256, group=128), layer(2, 256, 256, group=128)
+    ops.mix_experts(x, *stacks, Routes(ints(8, 2), torch.zeros(8, 2)), "silu")
+
+
 def four_bit_layer(*arguments, **options):
     return ops.prepare_linear(packed_layer(*arguments, **options)[0])
 

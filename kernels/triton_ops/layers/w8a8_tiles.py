@@ -1,0 +1,88 @@
+"""The tiles of products of FP8 weights and FP8 inputs, and where cuBLAS takes over.
+
+Those for up to 16 tokens read weights as the measured tiles of FP8 weights alone do. The others
+follow from counts of bytes and registers.
+"""
+
+import math
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from ..launch import Card, ceil_div, power_of_two
+from .matrix import Matrix
+from .tiles import MOST_PARTS, PREFETCHED_BYTES, PREFETCHING_TOKENS, ProductTiles
+
+# Matrices with 128 rows for every multiprocessor; others; and others whose result may be in parts.
+Kind = Literal["wide", "narrow", "split", "experts"]
+
+
+class CodeTiles(NamedTuple):
+    tokens: int
+    rows: int  # of weights, a gate's and an up projection's together
+    depth: int  # if that divides a row, and lies within a group
+    warps: int
+    stages: int
+
+
+# Past so many tokens, a product goes to cuBLAS if that can do it.
+OWN_TOKENS: dict[Kind, int] = {"wide": 64, "narrow": 128, "split": 128}
+# By the most tokens that they serve, or that an expert gets on average. The last serves any more.
+CODE_TILES: dict[Kind, dict[int, CodeTiles]] = {
+    "wide": {
+        16: CodeTiles(16, 128, 128, 4, 4),
+        32: CodeTiles(32, 128, 128, 4, 3),
+        64: CodeTiles(64, 128, 128, 4, 3),
+        65: CodeTiles(128, 128, 128, 8, 4),
+    },
+    "narrow": {
+        16: CodeTiles(16, 64, 256, 4, 5),
+        32: CodeTiles(32, 64, 256, 4, 5),
+        64: CodeTiles(64, 64, 256, 4, 5),
+        128: CodeTiles(128, 64, 128, 4, 6),
+        129: CodeTiles(128, 128, 128, 8, 4),
+    },
+    "split": {
+        16: CodeTiles(16, 64, 256, 4, 8),
+        32: CodeTiles(32, 64, 256, 4, 7),
+        64: CodeTiles(64, 64, 256, 4, 5),
+        65: CodeTiles(128, 128, 128, 8, 5),
+    },
+    "experts": {
+        10: CodeTiles(16, 128, 128, 4, 4),
+        24: CodeTiles(32, 128, 128, 4, 3),
+        64: CodeTiles(64, 128, 128, 4, 3),
+        65: CodeTiles(128, 128, 128, 8, 4),
+    },
+}
+
+
+def kind_of(matrix: Matrix, card: Card, split: bool) -> Kind:
+    is_wide = matrix.outputs * (1 + matrix.gated) >= 128 * card.multiprocessors
+    return "wide" if is_wide else "split" if split else "narrow"
+
+
+def most_registers(tiles: ProductTiles, matrix: Matrix, kind: Kind) -> int | None:
+    """Three programs then fit a multiprocessor, so a 7B model's widest matrix takes one wave."""
+    return (
+        168 if (kind, tiles.tokens, tiles.warps, matrix.input_group) == ("wide", 64, 4, 0) else None
+    )
+
+
+def code_tiles(tokens: float, matrix: Matrix, card: Card, kind: Kind) -> ProductTiles:
+    table = CODE_TILES[kind]
+    choice = next((own for most, own in table.items() if tokens <= most), table[max(table)])
+    tile, rows, depth, warps, stages = choice
+    depth = math.gcd(depth, matrix.input_group or matrix.stride)
+    if not card.is_hopper:  # operands pass through registers, and there is less shared memory
+        tile, depth, stages = min(tile, 64), min(depth, 128), 3
+    tiles = ProductTiles(tile, rows // (1 + matrix.gated), depth, warps, stages)
+    if kind == "experts":
+        return tiles
+    parts = 1
+    if kind == "split":
+        programs = ceil_div(int(tokens), tile) * ceil_div(matrix.outputs, tiles.outputs)
+        steps = matrix.stride // depth  # a part should have a few, to fill its pipeline
+        parts = max(1, min(card.multiprocessors // programs, steps // 3, MOST_PARTS))
+    each = min(PREFETCHED_BYTES // (matrix.outputs * (1 + matrix.gated)), matrix.stride) // parts
+    is_worth_it = card.is_hopper and each >= 128 and tokens <= PREFETCHING_TOKENS
+    return replace(tiles, parts=parts, prefetched=power_of_two(each) if is_worth_it else 0)
