@@ -15,7 +15,7 @@ ROW_MULTIPLE = tl.constexpr(fp8.INPUT_BLOCK)  # codes are padded to this, as wei
 
 
 class Normed(Tensor):
-    """A norm's result, which has been quantised on its way. Nothing may write to it.
+    """A norm's result, which has been quantised on its way. Its codes follow no later write.
 
     Routers and adapters read it as any tensor, and what they derive from it is a plain one.
     """
@@ -49,6 +49,7 @@ def store_rows(
     """Quantise one token's row, given as equal pieces with zeros past its end."""
     TILE: tl.constexpr = pieces[0].shape[0]
     PADDED: tl.constexpr = (WIDTH + ROW_MULTIPLE - 1) // ROW_MULTIPLE * ROW_MULTIPLE
+    gain = 1.0
     if GROUP == 0:
         sizes = tl.abs(pieces[0])
         for piece in tl.static_range(1, len(pieces)):

@@ -51,7 +51,7 @@ def _suits_library(rows: Fp8Rows, layer: Linear, card: Card) -> bool:
 def _library_product(rows: Fp8Rows, layer: Linear) -> Tensor:
     assert layer.scales is not None
     x, weight = (codes.view(torch.float8_e4m3fn) for codes in (rows.codes, layer.weight))
-    return torch._scaled_mm(
+    return torch._scaled_mm(  # pyright: ignore[reportPrivateImportUsage]
         x, weight.T, rows.scales, layer.scales.view(1, -1), layer.bias,
         out_dtype=rows.dtype, use_fast_accum=FAST_ACCUMULATION,
     )  # fmt: skip
