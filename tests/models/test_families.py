@@ -53,6 +53,7 @@ def test_logprobs_equal_transformers(tiny, name, target, caplog):
 
 
 @pytest.mark.parametrize("name", ["minimax-m2", "glm4", "qwen3-next"])
+@pytest.mark.usefixtures("forked_ranks")
 def test_ranks_share_what_spans_heads_or_is_fused(tiny, name):
     """Norms over all heads; interleaved RoPE, and a gate that is stored with its up projection."""
     [row] = prompts(40)

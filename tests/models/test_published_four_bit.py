@@ -134,6 +134,7 @@ def test_families_that_turn_or_reorder_their_matrices(tiny, tmp_path, name):
     assert_logprobs_match(engine, plain)
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_two_ranks_cut_groups_that_are_not_runs(tmp_path):
     folder = published("gptq-act-order", tmp_path)
     with closing(load(folder, tensor_parallel_size=2)) as engine:

@@ -87,6 +87,7 @@ def test_only_a_merged_adapter_reaches_the_latent_expansion_and_the_head(tiny, t
         load(tiny("deepseek-v3"), lora={"a": tmp_path})
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_an_adapter_without_a_name_serves_the_rows_that_choose_none(tiny, llama):
     folders, models = llama
     settings = {"lora": [folders["all"], f"few={folders['few']}"], "tensor_parallel_size": 2}

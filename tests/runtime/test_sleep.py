@@ -88,6 +88,7 @@ def test_without_room_it_sleeps_on(tiny, monkeypatch):
     assert outputs(engine) == before
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_ranks_sleep_and_wake_together(tiny):
     alone, new = load(tiny("llama")), changed(tiny("llama"))
     alone.update_weights(new)

@@ -60,6 +60,7 @@ def assert_same_logits(one, several):
         ("neox", 2, []),
     ],
 )
+@pytest.mark.usefixtures("forked_ranks")
 def test_ranks_give_the_logits_and_tokens_of_one(tiny, name, ranks, modes):
     one = load(tiny(name), preset="dense")
     with closing(load(tiny(name), preset="dense", tensor_parallel_size=ranks)) as several:
@@ -72,7 +73,7 @@ def test_ranks_give_the_logits_and_tokens_of_one(tiny, name, ranks, modes):
 
         rows = rows_that_share_a_prefix()[1:4]
         for row in rows:
-            row.max_tokens = 24
+            row.max_tokens = 14  # past a rectification and an eviction
         for mode in modes:
             engine = in_mode(several, mode)
             assert token_ids(engine, rows) == token_ids(in_mode(one, mode), rows)
@@ -80,6 +81,7 @@ def test_ranks_give_the_logits_and_tokens_of_one(tiny, name, ranks, modes):
 
 
 @pytest.mark.parametrize("is_stored", [True, False])
+@pytest.mark.usefixtures("forked_ranks")
 def test_fp8_scales_follow_their_slices(tiny, tmp_path, is_stored):
     folder, settings = tiny("deepseek-v3"), {"preset": "dense", "quantization": "fp8"}
     if is_stored:  # the second rank's inputs of o_proj begin within a block

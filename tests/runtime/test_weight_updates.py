@@ -192,6 +192,7 @@ def test_an_iterators_tensors_are_not_kept(tiny, tmp_path):
     assert same_weights(model, load_model(saved(new, tiny("llama"), tmp_path / "new")))
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_ranks_take_their_shares(tiny, tmp_path):
     source, settings = tiny("deepseek-v3"), {"preset": "dense", "quantization": "fp8"}
     new = changed(stored(source))
