@@ -31,7 +31,7 @@ class Mlp:
 
     def forward(self, x: Tensor) -> Tensor:
         """Parts [S, T, hidden] whose sum is the output."""
-        return self._down.in_parts(self._up.activated(x, self._spec.activation, self._spec.gated))
+        return self._up.through(x, self._down, self._spec.activation, self._spec.gated)
 
 
 class Experts:

@@ -14,7 +14,7 @@ from support.checkpoints import oracle, oracle_logits
 from support.e4m3 import LARGEST, codes_of, values_of
 from support.engines import load, logits_by_prompt, prompts
 from support.fp8 import rounded_inputs, save_block_scaled
-from support.targets import GPU, INTERPRETER, TWINS, on_both_backends
+from support.targets import GPU, INTERPRETER, TWINS, on_both_backends, on_triton
 
 W8A8 = {"quantization": "fp8-w8a8", "enforce_eager": True}
 HERE = Path(__file__).parent
@@ -48,6 +48,29 @@ def test_a_plain_checkpoint_is_converted(tiny, target, caplog):
     assert_follows(engine, with_rounding(oracle(tiny("llama-biased-tied"))), target)
     assert engine.stats.settings["quantization"] == "fp8-w8a8"
     assert ("fp8-w8a8 is emulated" in caplog.text) != engine.stats.fp8_units
+
+
+@on_triton
+def test_norms_and_activations_quantise_on_their_way(tiny, target, monkeypatch):
+    """In a large step, only attention's output takes a launch to be quantised."""
+    from sparsegen.kernels.triton_ops.layers import pointwise, w8a8
+
+    def note(kernel, *arguments, **options):
+        launched.append((kernel.__name__, options.get("ACTIVATION")))
+        launch(kernel, *arguments, **options)
+
+    launched, launch = [], pointwise.launch
+    engine = load(tiny("llama"), target, **W8A8)
+    monkeypatch.setattr(pointwise, "launch", note)
+    monkeypatch.setattr(w8a8, "_own_product", lambda *_, **__: None)
+    monkeypatch.setattr(w8a8, "_library_product", zeros_of_product)
+    logits_by_prompt(engine, prompts(3), max_tokens=1)
+    norm = "_add_norm", None
+    assert launched == [norm, ("_quantize", None), norm, ("_quantize", "silu")] * 2 + [norm]
+
+
+def zeros_of_product(rows, layer):
+    return rows.codes.new_zeros(len(rows.codes), len(layer.weight), dtype=rows.dtype)
 
 
 def test_inputs_follow_a_checkpoints_blocks(tiny, tmp_path):
