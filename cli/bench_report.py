@@ -8,9 +8,11 @@ from .tables import number, report_console, table
 
 def show(report: Report) -> None:
     out = report_console()
+    fp8_rate = report.ceilings.fp8_flops_per_s
     out.print(
         f"{report.device}: copies {report.ceilings.bytes_per_s / 1e9:,.0f} GB/s, "
         f"multiplies {report.ceilings.flops_per_s / 1e12:,.2f} TFLOP/s"
+        + (f", or {fp8_rate / 1e12:,.2f} in FP8" if fp8_rate else "")
     )
     if report.kernels:
         rows = (

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from ...models.costs import (
     attention_channels,
@@ -14,6 +16,8 @@ from ...models.costs import (
 )
 from ...models.decoder import Decoder
 from ...models.spec import MixerSpec
+from ..config.settings import W8A8
+from ..engine.precision import has_fp8_units
 from .report import Ceilings
 from .sharing import Row
 from .timing import seconds_per_call
@@ -27,7 +31,16 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     # A kernel, not copy_: a graph would hand that to the slower copy engines.
     copy_s = seconds_per_call([lambda: torch.neg(source, out=copy)], device)
     product_s = seconds_per_call([lambda: left @ right.T], device)
-    return Ceilings(2 * source.nbytes / copy_s, 2 * side**3 / product_s)
+    fp8_rate = 2 * side**3 / _fp8_product_s(left, right) if has_fp8_units(device) else None
+    return Ceilings(2 * source.nbytes / copy_s, 2 * side**3 / product_s, fp8_rate)
+
+
+def _fp8_product_s(left: Tensor, right: Tensor) -> float:
+    left, right = (x.to(torch.float8_e4m3fn) for x in (left, right))
+    one = torch.ones((), device=left.device)
+    multiply = torch._scaled_mm  # pyright: ignore[reportPrivateImportUsage]
+    product = partial(multiply, left, right.T, one, one, out_dtype=torch.bfloat16)
+    return seconds_per_call([product], left.device)
 
 
 def _keys_seen(tokens: int, reach: int | None) -> int:
@@ -75,11 +88,13 @@ def _attention_products(mixers: list[MixerSpec], spans: Sequence[tuple[int, int]
 def prefill_floor_s(decoder: Decoder, rows: Sequence[Row], ceilings: Ceilings) -> float:
     """Matrix work at the matrix rate. A shared prefix is computed once."""
     layers = decoder.config.caching_layers  # the others need only a prompt's last token
-    each_token = token_weights(decoder, layers) + state_products(decoder)
-    products = each_token * sum(row.prompt - row.shared for row in rows)
+    tokens = sum(row.prompt - row.shared for row in rows)
     spans = [(row.shared, row.prompt) for row in rows]
+    products = tokens * state_products(decoder)
     products += _attention_products(decoder.config.mixers[:layers], spans)
-    return 2 * products / ceilings.flops_per_s
+    fp8_rate = ceilings.fp8_flops_per_s if decoder.format.name == W8A8 else None
+    weights_s = 2 * tokens * token_weights(decoder, layers) / (fp8_rate or ceilings.flops_per_s)
+    return weights_s + 2 * products / ceilings.flops_per_s
 
 
 def decode_floor_s(

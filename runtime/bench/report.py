@@ -8,6 +8,7 @@ from msgspec import Struct
 class Ceilings(Struct):
     bytes_per_s: float  # of a large copy, reads and writes together
     flops_per_s: float  # of a large matrix product
+    fp8_flops_per_s: float | None = None  # on the device's FP8 units
 
 
 class Measurement(Struct, kw_only=True):

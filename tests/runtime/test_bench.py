@@ -81,6 +81,15 @@ def test_every_run_starts_with_a_cold_cache(tiny):
         assert engine.stats.cached_prompt_tokens == 0
 
 
+def test_only_fp8_activations_get_the_fp8_rate():
+    outline = Outline.of_shape("", GROUPED | {"model_type": "llama"}, torch.device("cpu"), "auto")
+    layers, attention = 2 * (128 * 64 + 64 * 64 + 3 * 96 * 64), 4 * 64 * 6 * 2
+    for quantization, rate in (("fp8", 1), ("fp8-w8a8", 2)):
+        decoder = Model.load(outline, Kernels("torch"), quantization).decoder
+        floor = prefill_floor_s(decoder, [Row(3, 0)], Ceilings(1, 1, fp8_flops_per_s=2))
+        assert floor == 2 * layers * 3 / rate + attention
+
+
 def test_floors_by_hand():
     decoder = decoder_of(GROUPED | {"model_type": "llama"})
     layers, head = 2 * (128 * 64 + 64 * 64 + 3 * 96 * 64), 256 * 64

@@ -222,6 +222,7 @@ def test_reads_count_by_their_size_and_borrowers_rectify_nothing(tiny):
 
 
 @both_forms
+@pytest.mark.usefixtures("forked_ranks")
 def test_two_ranks_equal_transformers(tiny, name):
     with closing(load(tiny(name), **DENSE, tensor_parallel_size=2)) as engine:
         assert_logits(engine, oracle(tiny(name)), prompts(40))
