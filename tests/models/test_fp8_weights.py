@@ -9,7 +9,7 @@ from sparsegen.runtime import SetupError
 from support.checkpoints import edit_json, oracle, oracle_logits
 from support.engines import load, logits_by_prompt, prompts
 from support.fp8 import fp8_layer, save_block_scaled
-from support.targets import INTERPRETER, TWINS, on_both_backends, on_devices
+from support.targets import GPU, INTERPRETER, TWINS, on_both_backends, on_devices
 
 
 def assert_equals_oracle(engine, plain, target):
@@ -34,7 +34,8 @@ def test_a_block_scaled_checkpoint_equals_its_plain_weights(
 ):
     """Blocks are cut short at the edges, and cross the joins of fused matrices."""
     quantized, plain = save_block_scaled(tiny(name), tmp_path, block, **options)
-    engine = load(quantized, target, enforce_eager=True)
+    weights_only = "fp8" if target == GPU else None  # its FP8 units would round the activations
+    engine = load(quantized, target, enforce_eager=True, quantization=weights_only)
     assert_equals_oracle(engine, plain, target)
     assert engine.stats.settings["quantization"] == "fp8"
     held, whole = (layer_bytes(load(x).model.decoder) for x in (quantized, plain))

@@ -30,7 +30,8 @@ def changed(folder):
 
 
 def held_bytes(engine):
-    return sum(storage.nbytes() for storage in parking.storages_in(engine.model.decoder))
+    storages = parking.storages_in(engine.model.decoder)
+    return sum(storage.nbytes() for storage in storages if storage.device == engine.model.device)
 
 
 @on_devices

@@ -279,6 +279,10 @@ def save_tiny(name, folder, **save_options):
             torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)
             if parameter_name.endswith("A_log"):  # from heads that forget at once to lasting ones
                 parameter.data += torch.linspace(1, -6, len(parameter))
+            if model_type.startswith("gemma4") and parameter_name.endswith("k_norm.weight"):
+                parameter.data /= (
+                    3  # its scores have no scale, and would magnify rounding past 1e-4
+                )
             if model_type == "gpt_oss" and parameter_name.endswith(("sinks", "gate_up_proj_bias")):
                 parameter.data *= 20  # so that sinks take a large share, and the clamps bite
         for buffer_name, buffer in model.named_buffers():
