@@ -9,6 +9,7 @@ from ...kernels import fp8
 from ...kernels.layout import PagedKV
 from ...models.decoder import Decoder
 from .cache_layout import CacheGroup, CacheLayout, Slab
+from .shape import ALIGNMENT
 
 FILLED_PAGES = 256  # at a time
 
@@ -81,7 +82,8 @@ class KVCache:
                 self.memory[slab] = empty(slab, depth)
         width *= max(len(group.lanes) for group in layout.groups)
         # With a scratch row first, and a spare one last, so that a row can be read from any page.
-        shape = len(layout.groups), max_seqs + 2, width
+        slots = max_seqs + 2
+        shape = len(layout.groups), slots + -slots % ALIGNMENT, width
         self.tables = torch.zeros(shape, dtype=torch.int32, device=decoder.device)
         self.groups = [
             GroupCache(number, group, self.memory, self.tables[number])

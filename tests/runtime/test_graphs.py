@@ -39,6 +39,12 @@ def test_the_largest_shape_has_room_for_any_decode_step(request_slots, data):
     assert all(room >= size for room, size in zip(largest, step, strict=True))
 
 
+def test_no_limit_moves_a_page_table_off_the_alignment_that_kernels_are_compiled_for(tiny):
+    groups = load(tiny("gemma3"), max_model_len=100, max_num_seqs=5).runner.cache.groups
+    assert len(groups) > 1
+    assert {group.table.data_ptr() % 16 for group in groups} == {0}
+
+
 @on_both_backends
 def test_padding_writes_to_no_live_slot(tiny, target):
     lengths, page_size = (3, 9, 17, 33, 65), 64 if target == GPU else 16
