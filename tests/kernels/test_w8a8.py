@@ -137,7 +137,7 @@ def test_a_prefill_with_block_scales():
 
 
 @gpu_only
-@pytest.mark.parametrize("tokens", [8, 256])
+@pytest.mark.parametrize("tokens", [8, 300])
 def test_a_long_sum_keeps_its_small_terms(tokens):
     """They all have one sign. Left in Hopper's FP8 units, the sum would fall short by percents."""
     x, weight = GPU.randn(tokens, 18944, dtype=torch.bfloat16).abs(), GPU.randn(3584, 18944).abs()

@@ -18,8 +18,6 @@ from .pointwise import activate, quantize
 from .w8a8_tiles import OWN_TOKENS, code_tiles, kind_of, most_registers
 
 BAND = 16  # tiles of tokens that go through the weights together, and so share them in L2
-# With this, cuBLAS leaves a whole row's sum in the FP8 units, where it keeps about 14 bits.
-FAST_ACCUMULATION = False
 
 
 def parts_of(x: Tensor | Fp8Rows, layer: Linear, split: bool) -> Tensor:
@@ -51,9 +49,10 @@ def _suits_library(rows: Fp8Rows, layer: Linear, card: Card) -> bool:
 def _library_product(rows: Fp8Rows, layer: Linear) -> Tensor:
     assert layer.scales is not None
     x, weight = (codes.view(torch.float8_e4m3fn) for codes in (rows.codes, layer.weight))
+    # Fast accumulation would leave a whole row's sum in the FP8 units, which keep about 14 bits.
     return torch._scaled_mm(  # pyright: ignore[reportPrivateImportUsage]
         x, weight.T, rows.scales, layer.scales.view(1, -1), layer.bias,
-        out_dtype=rows.dtype, use_fast_accum=FAST_ACCUMULATION,
+        out_dtype=rows.dtype, use_fast_accum=False,
     )  # fmt: skip
 
 

@@ -24,8 +24,8 @@ class CodeTiles(NamedTuple):
     stages: int
 
 
-# Past so many tokens, a product goes to cuBLAS if that can do it.
-OWN_TOKENS: dict[Kind, int] = {"wide": 64, "narrow": 128, "split": 128}
+# Past so many tokens, a product goes to cuBLAS if that can do it. Measured on an H100.
+OWN_TOKENS: dict[Kind, int] = {"wide": 64, "narrow": 128, "split": 256}
 # By the most tokens that they serve, or that an expert gets on average. The last serves any more.
 CODE_TILES: dict[Kind, dict[int, CodeTiles]] = {
     "wide": {
