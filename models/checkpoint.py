@@ -22,6 +22,7 @@ SMALL_FILES = (
     "chat_template.json",
 )
 MODELOPT_FILE = "hf_quant_config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 PROBES, PROBE_BYTES = 1024, 16 << 10
 DOWNLOAD_THREADS = 8
@@ -58,6 +59,8 @@ class Checkpoint:
             return path
         if self._snapshot:
             raise CheckpointError(f"it has no {filename}, on the hub or in this machine's cache")
+        if filename == "config.json" and self.find(ADAPTER_CONFIG_FILE):
+            raise CheckpointError("it is an adapter; pass it with --lora, and its base with -m")
         raise CheckpointError(f"the folder has no {filename}")
 
     def read_json(self, filename: str, required: bool = False) -> dict[str, Any]:
@@ -103,6 +106,8 @@ class Checkpoint:
     def _snapshot(self) -> "Snapshot | None":
         if self._folder.is_dir():
             return None
+        if self._folder.suffix in (".json", ".safetensors") and self._folder.is_file():
+            raise CheckpointError(f"it is a file; name the folder that holds {self._config_file}")
         from .hub import Snapshot  # slow to import, and a folder needs none of it
 
         return Snapshot(self.name, self.revision, self._config_file)

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from ...kernels.delta_layout import DeltaInputs, DeltaSizes, DeltaWeights
-from ...kernels.layout import Linear, Norm
+from ...kernels.layout import Norm
 from ..batch import Batch
 from ..errors import CheckpointError
 from ..rope import Rotation
 from ..spec import DeltaNetSpec
 from ..weights.destinations import Entry
-from ..weights.format import Size
 from ..weights.loader import Loader, Reading
 from ..weights.plain import PlainWeight
 from .mixer import Mixer
@@ -23,7 +22,7 @@ Rows = tuple[str, int, range]  # a module, its outputs, and this rank's
 
 class GatedDeltaNet(Mixer):
     def __init__(self, load: Loader, at: str, spec: DeltaNetSpec, index: int) -> None:
-        self.index, self._kernels = index, load.kernels
+        self.index = index
         at, hidden, ranks = at + "linear_attn.", load.config.hidden, load.ranks
         whole, own = spec.sizes, spec.of_one_rank(ranks.size).sizes
         if spec.kv_heads % ranks.size:
@@ -38,10 +37,9 @@ class GatedDeltaNet(Mixer):
             parts += [load.projection(at + name, n, hidden, rows=rows) for name, n, rows in narrow]
             wide_order = torch.cat([wide_order, len(wide_order) + narrow_order])
         else:  # the gates stay unquantised, as in published checkpoints: their errors compound
-            gates = [load.matrix(at + name, n, hidden, rows=rows) for name, n, rows in narrow]
-            gates = gates if len(gates) > 1 else [gates[0].then(itemgetter(narrow_order))]
-            self._ba = Linear(load.hold(*gates))
-            self.sizes.append(Size(self._ba.weight.numel(), self._ba.weight.nbytes))
+            gates = [load.plain_projection(at + name, n, hidden, rows) for name, n, rows in narrow]
+            self._ba = load.fused(*gates, order=narrow_order)
+            self.sizes.append(self._ba.size)
         self._projection = load.fused(*parts, order=wide_order)
 
         values, columns = (
@@ -68,7 +66,7 @@ class GatedDeltaNet(Mixer):
     def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch, is_last: bool) -> Tensor:
         projected = self._projection(x)
         if self._ba:
-            qkv, z, ba = *projected.split(self._widths[:2], 1), self._kernels.linear(x, self._ba)
+            qkv, z, ba = *projected.split(self._widths[:2], 1), self._ba(x)
         else:
             qkv, z, ba = projected.split(self._widths, 1)
         return batch.cache.recur(self, DeltaInputs(qkv, ba, z)).flatten(1)

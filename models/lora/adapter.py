@@ -11,10 +11,10 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
-from ..checkpoint import Checkpoint, name_and_revision
+from ..checkpoint import ADAPTER_CONFIG_FILE, Checkpoint, name_and_revision
 from ..errors import CheckpointError
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE, WEIGHTS_FILE = ADAPTER_CONFIG_FILE, "adapter_model.safetensors"
 BASE_MODEL = 0  # in place of an adapter's number
 # With any of these set, a layer no longer gives Wx + scale * BAx.
 REFUSED_OPTIONS = (
@@ -94,6 +94,11 @@ class Adapters(tuple[Adapter, ...]):
     def numbers(self) -> dict[str, int]:
         """By the name that a row gives, which is empty if it gives none."""
         return {"": BASE_MODEL} | {adapter.name: number for number, adapter in enumerate(self, 1)}
+
+    @property
+    def are_all_named(self) -> bool:
+        """Whether there are some, and yet a row that chooses none gets the base model."""
+        return bool(self) and self.numbers[""] == BASE_MODEL
 
     @property
     def fingerprints(self) -> dict[str, str]:

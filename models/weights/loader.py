@@ -157,6 +157,11 @@ class Loader:
                 bias = bias.then(Tensor.zero_)  # the ranks' outputs are summed
         return Projection(weight, shard, bias)
 
+    def plain_projection(self, module: str, outputs: int, inputs: int, rows: range) -> Projection:
+        """A `matrix`, waiting to be `fused`."""
+        weight = self.matrix(module, outputs, inputs, rows=rows).then(PlainWeight)
+        return Projection(weight, _shard(module, outputs, inputs, rows, None))
+
     def channels(self, width: int) -> range:
         """This rank's share of an MLP."""
         return self.ranks.share(width, self.format.alignment)

@@ -70,6 +70,8 @@ def _adapters(given: Any) -> dict[Any, Any]:
         if name in adapters:
             which = f"are named {name!r}" if name else "have no name"
             raise SetupError(f"two adapters {which}; give each as --lora NAME=PATH")
+        if path == "":  # as from a shell's unset variable; it would name the current folder
+            raise SetupError("an adapter's path is empty; give it as --lora PATH or NAME=PATH")
         adapters[name] = fspath(path) if isinstance(path, PathLike) else path
     return adapters
 

@@ -103,6 +103,18 @@ def test_an_adapter_is_not_quantised_with_the_weights(tiny, llama):
     assert_as_peft(load(tiny("llama"), lora=llama[0]["all"], quantization="fp8"), {None: model})
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next"])
+def test_an_adapter_reaches_the_gates_that_stay_unquantised(tiny, tmp_path, name):
+    model = save_adapter(tiny(name), tmp_path, target_modules=r".*\.in_proj_(a|b|ba)")
+    engine = load(tiny(name), lora=tmp_path, quantization="fp8")
+    merged = load(tiny(name), quantization="fp8")
+    merged.update_weights(model.merge_and_unload().state_dict())
+    [ours], [expected] = (
+        each.complete(["The same prompt"], max_tokens=3, logprobs=0) for each in (engine, merged)
+    )
+    assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
 def test_a_comparison_feeds_each_row_to_its_own_adapter(tiny, llama):
     (prompt, fed), engine = prompts(20, 1), load(tiny("llama"), lora=llama[0])
     [(_, states)] = forced_states(engine, [Script(1, prompt, fed, "few")])
