@@ -15,6 +15,7 @@ from ..errors import SetupError
 from ..io.reports import check_destinations
 from ..io.writing import write_json
 from ..modes.table import settle_modes
+from ..requests.adapters import warn_if_none_is_chosen
 from ..requests.rows import Request
 from ..worker.devices import choose_device, describe
 from .advice import advise
@@ -95,6 +96,7 @@ def measure_modes(
     model = load_weights(outline, modes[0].placement)
     warm_ups = [requests] if requests else workload.warm_ups(model.vocabulary)
     requests = requests or workload.requests(model.vocabulary)
+    warn_if_none_is_chosen((request.lora_name for request in requests), outline)
     for options in modes:
         job = name, workload, requests, warm_ups
         result = measure(*job, Engine(model, options), ceilings, extras)

@@ -9,6 +9,7 @@ from ..config.options import Options
 from ..engine.core import Engine
 from ..engine.instruments import Instruments, Script
 from ..errors import RowError, SetupError
+from ..requests.adapters import warn_if_none_is_chosen
 from ..requests.rows import Failure, Request, Result
 from .cases import Case, read_case
 from .checkpoints import Arm
@@ -45,6 +46,7 @@ class Comparison:
             self._cases = builtin_cases(engine, limit, dense.sampling.get("max_tokens"))
         else:
             self._cases = [case for row in rows if (case := self._read(row, engine, rule))]
+        warn_if_none_is_chosen((case.request.lora_name for case in self._cases), outline)
         self._dense = self._run_dense(engine)
 
         scripts = [

@@ -38,6 +38,8 @@ class Evaluation:
 
     def run(self, on_stage: Callable[[str], None], on_report: Callable[[Report], None]) -> None:
         """The file is written after each mode, so a later failure does not lose it."""
+        if any(self.modes[0].placement.lora):
+            raise SetupError("a task cannot choose an adapter; pass --lora PATH without a name")
         require("lm_eval", "eval", "gen eval")
         if self.report_file:
             check_writable(self.report_file)

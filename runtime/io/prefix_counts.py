@@ -17,9 +17,9 @@ class PrefixCounts:
         self.cached_tokens = 0
         self.peak_tokens = 0  # that so many neighbours hold at once, with shared pages counted once
 
-    def add(self, prompt: list[int], tokens: int, samples: int) -> None:
+    def add(self, prompt: list[int], tokens: int, samples: int, adapter: int = 0) -> None:
         """tokens: that a sample holds at most. A row that can share nothing gives no prompt."""
-        pages, page, size = [], 0, self._page_size
+        pages, page, size = [], adapter, self._page_size
         for end in range(size, len(prompt), size):  # the last token is always computed
             pages.append(page := hash((page, *prompt[end - size : end])))
         self.cached_tokens += size * sum(page in self._cached for page in pages)

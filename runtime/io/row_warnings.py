@@ -27,6 +27,7 @@ class JobSettings(NamedTuple):
     model: str
     sampling: Sampling
     chosen: frozenset[str]  # its fields that a flag or a preset set
+    has_only_named_adapters: bool = False
 
 
 class RowWarnings:
@@ -48,6 +49,18 @@ class RowWarnings:
             self._check_flags(request, self._job)
             if call:
                 self._check_body(request, call, self._job)
+
+    def check_adapter(self, request: Request | Result) -> None:
+        """Unlike `check`, this is for a table's rows too."""
+        if not (self._job and self._job.has_only_named_adapters and isinstance(request, Request)):
+            return
+        if not request.lora_name:
+            self._warn(
+                "no adapter",
+                request,
+                "the row chooses no adapter, so it runs on the base model, as does any other such "
+                "row; a JSON row chooses with lora_name, but in a table that is only data",
+            )
 
     def _check_copied(self, request: Request | Result, name: str, value: Any) -> None:
         advice, idle = COPIED[name]

@@ -191,7 +191,8 @@ def _dialect(options: Options) -> Dialect:
 
 def _warnings(job: Job, outline: Outline) -> RowWarnings:
     sampling = job.options.sampling_over(outline.generation_config)
-    return RowWarnings(JobSettings(outline.name, sampling, frozenset(job.options.sampling)))
+    chosen = frozenset(job.options.sampling)
+    return RowWarnings(JobSettings(outline.name, sampling, chosen, outline.adapters.are_all_named))
 
 
 def _warn_of_other_limit(finished: Stats, max_len: int) -> None:

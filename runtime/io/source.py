@@ -127,6 +127,7 @@ class Source:
             for parsed in self._parser.parse(line := self.lines.line_of(own[place]), row):
                 if self._parser.has_options(line):
                     self.warnings.check(parsed)
+                self.warnings.check_adapter(parsed.row)
                 if plan and isinstance(parsed.row, Request):
                     parsed = Parsed(plan.planned(own[place], parsed.row), parsed.form)
                 yield parsed

@@ -8,6 +8,7 @@ from ...models.model import Outline
 from ..config.options import Options
 from ..engine.core import check_options
 from ..modes.table import settle_mode
+from ..requests.adapters import adapter_number
 from ..requests.intake import Intake
 from ..requests.rows import Request, Result
 from ..requests.scoring import Scoring
@@ -64,9 +65,11 @@ def survey(
             firsts[:] = [min([*firsts, (row.request.line or 0, row.prompt)])]
             found.prompt_tokens += prompt
             found.longest_prompt = max(found.longest_prompt, prompt)
+            adapter = adapter_number(row.request.lora_name, outline)
             if isinstance(row, Scoring):
                 held = max(blueprint.cache_tokens_for(x.prompt, x.prompt) for x in row.sequences)
-                counts.add(row.prompt if capacity.prefix_caching else [], held, len(row.sequences))
+                shared = row.prompt if capacity.prefix_caching else []
+                counts.add(shared, held, len(row.sequences), adapter)
                 yield from [held] * len(row.sequences)
                 continue
             samples = len(row.continuations)
@@ -74,7 +77,7 @@ def survey(
             held = blueprint.cache_tokens_for(prompt, row.wanted)
             shares = capacity.prefix_caching and row.prompt_logprobs is None
             whole = blueprint.mode.peak_entries(prompt, prompt)  # read before any is evicted
-            counts.add(row.prompt[:whole] if shares else [], held, samples)
+            counts.add(row.prompt[:whole] if shares else [], held, samples, adapter)
             yield from [held] * samples
 
     longest = heapq.nlargest(max_seqs, sample_lengths())

@@ -1,7 +1,7 @@
 import pytest
 
 from support.adapters import save_adapter
-from support.command import read_rows, write_rows
+from support.command import gen, read_rows, write_rows
 
 ROW = {"prompt": "The same prompt", "max_tokens": 8}
 
@@ -35,3 +35,28 @@ def test_adapters_are_part_of_a_job(run, interrupted, adapters, tmp_path):
         assert "What has changed: the adapters" in run(*job, *others).stderr
     (tmp_path / "moved").symlink_to(adapters[0])
     assert run(*job, "--lora", tmp_path / "moved").exit_code == 0
+
+
+def test_a_dry_run_shares_no_prefix_between_adapters(run, adapters, tmp_path):
+    rows = [{"prompt": "x" * 65, "lora_name": name} for name in "aba"]
+    flags = "--lora", f"a={adapters[0]}", "--lora", f"b={adapters[1]}", "--dry-run"
+    done = run(write_rows(tmp_path / "in.jsonl", *rows), *flags)
+    assert f"to compute: about {65 + 65 + 1};" in done.output
+    assert "base model" not in done.stderr
+
+
+def test_the_base_model_is_never_taken_for_a_named_adapter(run, tiny, adapters, tmp_path):
+    (table := tmp_path / "in.csv").write_text("prompt,lora_name\nHi,a\nHo,a\n")
+    named, unnamed = ("--lora", f"a={adapters[0]}"), ("--lora", adapters[1])
+    assert run(table, *named, "--dry-run").stderr.count("chooses no adapter") == 1
+    assert "chooses no adapter" not in run(table, *named, *unnamed, "--dry-run").stderr
+    rows, model = write_rows(tmp_path / "in.jsonl", ROW), ("-m", tiny("llama"))
+    assert "no row has a lora_name" in gen("compare", rows, *model, *named, "--sparse").stderr
+    assert "cannot choose an adapter" in gen("eval", "--tasks", "any", *model, *named).stderr
+
+
+def test_a_path_of_the_wrong_kind_is_named(run, adapters, tmp_path):
+    rows = write_rows(tmp_path / "in.jsonl", ROW)
+    assert "path is empty" in run(rows, "--lora", "a=").stderr
+    assert "it is a file" in run(rows, "--lora", adapters[0] / "adapter_config.json").stderr
+    assert "it is an adapter" in gen("run", rows, "-m", adapters[0]).stderr
