@@ -10,11 +10,11 @@ import support
 from sparsegen.kernels import triton_ops
 
 
-def compiled_to_fit(capability):
+def compiled_to_fit(capability, *prefixes):
     """The kernels' names. None takes more shared memory than the card has."""
     quick = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     environment = {**os.environ, **quick, "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "support.compile_for", str(capability)]
+    command = [sys.executable, "-m", "support.compile_for", str(capability), *prefixes]
     tests = Path(support.__file__).parents[1]
     done = subprocess.run(command, cwd=tests, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -28,10 +28,14 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
     source = "".join(path.read_text() for path in Path(triton_ops.__file__).parent.rglob("*.py"))
     launched = set(re.findall(r" launch\(\s*(_\w+),", source))
     left_to_cublas = set() if capability == 90 else {"_gated_product"}
-    assert compiled_to_fit(capability) == launched - left_to_cublas
+    assert compiled_to_fit(capability, "call_") == launched - left_to_cublas
 
 
 @pytest.mark.other_cards
-@pytest.mark.parametrize("capability", [80, 89])
-def test_so_do_those_that_differ_on_other_cards(capability):
-    assert compiled_to_fit(capability) >= {"_attend_runs", "_attend_tile"}
+@pytest.mark.parametrize(
+    ("capability", "prefixes"),
+    # Beside sm_86, an A100 differs in attention's tiles, and Ada in its instructions for FP8.
+    [(90, ["slow_"]), (86, ["slow_"]), (80, ["call_attention", "slow_"]), (89, ["call_fp8"])],
+)
+def test_so_do_the_slowest_forms_and_those_that_differ_on_other_cards(capability, prefixes):
+    assert compiled_to_fit(capability, *prefixes) >= {"_attend_runs", "_attend_tile"}

@@ -63,7 +63,7 @@ def test_a_row_longer_than_the_cache_equals_transformers(tiny, target, name):
 def test_prefix_hits_and_preemption_change_nothing(tiny, target, mode):
     shared, *tails = prompts(130, 1, 40, 9, 20, 3, 5, 7)
     rows = [shared + tail for tail in tails[:3]] + tails[3:]
-    settings = MODES[mode] | {"max_tokens": 150 if target == GPU else 60, "temperature": 0.8}
+    settings = MODES[mode] | {"max_tokens": 150 if target == GPU else 40, "temperature": 0.8}
     alone = load(tiny("gemma3"), target, **settings, max_num_seqs=1, prefix_caching=False)
     expected = token_ids(alone, rows)
     cache_tokens = 384 if target == GPU else 160

@@ -1,5 +1,6 @@
-"""Compile the kernels for a card that is not here: `python -m support.compile_for 90` in tests/.
+"""Compile kernels for a card that is not here: `python -m support.compile_for 90 call_` in tests/.
 
+The last arguments choose functions of `kernel_calls` by the start of their names.
 The wrappers are called as usual, on CPU tensors, with a driver that only names the target.
 """
 
@@ -22,8 +23,6 @@ CARDS = {
     89: launch.Card(89, 128, 99 * 1024),
     90: launch.Card(90, 132, 227 * 1024),
 }
-# Beside sm_86, an A100 differs in attention's tiles, and Ada in its instructions for FP8.
-SOME_CALLS = {80: "call_attention", 89: "call_fp8"}
 
 
 def pretend(card):
@@ -43,17 +42,16 @@ def pretend(card):
     return binaries
 
 
-def calls(capability):
+def calls(prefixes):
     modules = pkgutil.iter_modules(kernel_calls.__path__, "support.kernel_calls.")
     members = (vars(importlib.import_module(module.name)) for module in modules)
-    prefix = SOME_CALLS.get(capability, "call_")
-    return [call for own in members for name, call in own.items() if name.startswith(prefix)]
+    return [call for own in members for name, call in own.items() if name.startswith(prefixes)]
 
 
 if __name__ == "__main__":
     card = CARDS[int(sys.argv[1])]
     binaries = pretend(card)
-    for call in calls(card.capability):
+    for call in calls(tuple(sys.argv[2:])):
         call()
     for binary in binaries:
         print(binary.name, binary.metadata.shared, card.shared_bytes)

@@ -1,1 +1,4 @@
-"""Each module's `call_*` functions launch some kernels once in every form that is compiled."""
+"""Each module's `call_*` functions launch some kernels in their usual forms.
+
+Its `slow_*` functions add the forms that take longest to compile.
+"""

@@ -12,20 +12,21 @@ def share(q, kv, queries, out, scale):
 
 
 def call_attention():
-    for shape in [
-        (28, 4, 128, 128, torch.bfloat16),
-        (128, 1, 576, 512, torch.bfloat16),
-        (4, 4, 13, 13, torch.float16),
-        (4, 2, 128, 128, torch.float32),
-    ]:
+    for shape in [(28, 4, 128, 128, torch.bfloat16), (4, 4, 13, 13, torch.float16)]:
         ops.decode(*attention_arguments(*shape))
         ops.extend(*attention_arguments(*shape))
     ops.decode(*attention_arguments(16, 1, 576, 512, torch.bfloat16))
     gemma = attention_arguments(16, 8, 256, 256, torch.bfloat16)
     ops.decode(*gemma, window=1024, cap=50.0, sinks=torch.zeros(16))
     ops.extend(*gemma, cap=50.0, sinks=torch.zeros(16))
-    ops.extend(*attention_arguments(16, 2, 512, 512, torch.bfloat16))
     share(*attention_arguments(28, 4, 128, 128, torch.bfloat16))
+
+
+def slow_attention():
+    for shape in [(128, 1, 576, 512, torch.bfloat16), (4, 2, 128, 128, torch.float32)]:
+        ops.decode(*attention_arguments(*shape))
+        ops.extend(*attention_arguments(*shape))
+    ops.extend(*attention_arguments(16, 2, 512, 512, torch.bfloat16))
     share(*attention_arguments(16, 1, 576, 512, torch.bfloat16))
     ops.extend(*attention_arguments(8, 8, 192, 128, torch.bfloat16))
     q, kv, queries, _, scale = attention_arguments(128, 1, 576, 512, torch.bfloat16)
