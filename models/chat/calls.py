@@ -67,7 +67,7 @@ def _syntax(form: CallFormat) -> Syntax:
     start = form.any_opener or _pattern(form.opener) or f"(?={head})"
     opener, closer = map(re.escape, value_markers(form))
     key = _pattern(form.pair.partition("$value")[0].rstrip())
-    pair = rf"{key}(?P<value>(?:(?!{opener}|{closer}).)*+){closer}"
+    pair = rf"{key}(?P<value>(?>(?!{opener}|{closer}).)*+){closer}"
     others = map(_pattern, (tail, form.separator, form.closer))
     return Syntax(*(re.compile(part, re.DOTALL) for part in (start, head, *others, pair)))
 

@@ -15,7 +15,7 @@ MOST_NESTING = 100
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 # Each matches what it must pass over too, so that a search takes one pass.
-_STRING_OR_CONSTANT = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|Infinity)')
+_STRING_OR_CONSTANT = re.compile(rb'"(?>[^"\\]++|\\.)*+"?|(NaN|Infinity)')
 _ESCAPE = re.compile(rb"(?i)\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f][\da-f]{2})|\\.")
 # JSON allows these as they are, but they end a line for some readers or steer a terminal: DEL, the
 # C1 controls, the line and paragraph separators, and the overrides of the writing direction.

@@ -28,7 +28,7 @@ HOLDS_PATTERNS = {
 }
 MOST_GRAMMAR_CHARACTERS, MOST_GRAMMAR_RULES = 20_000, 500
 # A Lark grammar's parts that matter here, and the strings, patterns and comments that hide them.
-LARK_PARTS = re.compile(r'%json\s*+|&|"(?:\\.|[^"\\\n])*+"|(?://|#).*+|/(?:\\.|[^/\\])++/')
+LARK_PARTS = re.compile(r'%json\s*+|&|"(?>\\.|[^"\\\n])*+"|(?://|#).*+|/(?>\\.|[^/\\])++/')
 LARK_RULE = re.compile(r"^[ \t]*+[?!]?[\w-]++[^:\n\"/|]*+:", re.MULTILINE)
 
 

@@ -11,9 +11,9 @@ from ..readers import RowReader
 from ..streams import BUFFER_BYTES, OnRead, watched
 
 # Each passes over all that cannot end an item. It stops at a string that is not whole yet.
-_STRING = rb'"(?:[^"\\]++|\\.)*+"'
-_BETWEEN_ITEMS = re.compile(rb'(?:[^"\[\]{},]++|%b)*+' % _STRING, re.DOTALL)
-_IN_ITEM = re.compile(rb'(?:[^"\[\]{}]++|%b)*+' % _STRING, re.DOTALL)
+_STRING = rb'"(?>[^"\\]++|\\.)*+"'
+_BETWEEN_ITEMS = re.compile(rb'(?>[^"\[\]{},]++|%b)*+' % _STRING, re.DOTALL)
+_IN_ITEM = re.compile(rb'(?>[^"\[\]{}]++|%b)*+' % _STRING, re.DOTALL)
 
 
 class JsonArrayReader(RowReader):
