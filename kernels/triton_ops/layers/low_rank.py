@@ -52,7 +52,7 @@ def add_low_rank(
         y, low, stack.up, adapters, out, tokens,
         OUTPUTS=width, SECTIONS=sections, RANK=rank, PARTS=parts, TOKENS=TOKENS, COLUMNS=columns,
         RANKS=min(rank, MOST_RANKS), ACTIVATION=activation, GATED=gated,
-        num_warps=columns // 16, num_stages=4,
+        num_warps=columns // 16, num_stages=4 if card.is_hopper else 3,
     )  # fmt: skip
     return out
 
