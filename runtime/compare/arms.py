@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ..config.options import DEFAULT_ARMS, Options, Preset, check_eviction_flags, read_preset
 from ..config.settings import Eviction, Placement, Sparsity, fp8_flags
-from ..errors import SetupError, log
+from ..errors import SetupError, log, refuse_repeated_names
 from ..io.writing import writing_to
 from .report import Report
 
@@ -59,8 +59,7 @@ def build_arms(
             options = Options.resolve(preset, settings | changes)
             labels = (f"{name.replace('_', '-')}={value}" for name, value in changes.items())
             name = " ".join([options.name, *labels])
-            if name in arms:
-                raise SetupError(f"two arms are named {name}; rename the file {preset}")
+            refuse_repeated_names([*arms, name], "arms", f"rename the file {preset}")
             arms[name] = replace(options, name=name, sampling=dense.sampling)
     return list(arms.values())
 

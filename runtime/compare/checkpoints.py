@@ -14,7 +14,7 @@ from ..config.options import Options
 from ..engine.core import check_options
 from ..engine.loading import checkpoint_failures, read_outline
 from ..engine.precision import settle_precision
-from ..errors import SetupError
+from ..errors import SetupError, refuse_repeated_names
 from ..modes.table import settle_mode
 
 # Saving a tokenizer again rewrites its file, so its rules for text are judged by their effect.
@@ -36,8 +36,7 @@ def place_arms(model: str, other_models: list[str], modes: list[Options]) -> lis
         label = label if labels.count(label) == 1 else given
         arms += _arms_of_other(given, label, reference, modes)
     names = [arm.options.name for arm in arms]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise SetupError(f"two arms are named {repeated[0]}; rename a preset or a folder")
+    refuse_repeated_names(names, "arms", "rename a preset or a folder")
     return arms
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..config.options import Options, check_eviction_flags, check_one_precision
-from ..errors import SetupError
+from ..errors import SetupError, refuse_repeated_names
 from ..io.formats.tables import require
 from ..io.writing import check_writable
 from .report import Outcome, Report
@@ -21,9 +21,7 @@ def resolve_modes(presets: list[str], settings: dict[str, Any]) -> list[Options]
     modes = [Options.resolve(preset, settings) for preset in presets]
     check_eviction_flags(modes, settings)
     check_one_precision(modes)
-    names = [options.name for options in modes]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise SetupError(f"two modes are named {repeated[0]}; rename one's file")
+    refuse_repeated_names([options.name for options in modes], "modes", "rename one's file")
     return modes
 
 

@@ -107,3 +107,10 @@ def test_the_model_class_on_unusual_requests(model):
 def test_bad_flags_are_refused_before_the_model_loads(flags, cause):
     done = gen("eval", "-m", "no/model", "--tasks", CHOICE, *flags)
     assert (done.exit_code, cause in done.stderr) == (2, True)
+
+
+def test_two_modes_of_one_name_are_refused(tiny, tmp_path):
+    (preset := tmp_path / "sparse.yaml").write_text("mode: lossless")
+    flags = "-m", tiny("llama"), "--sparse", "--preset", preset
+    assert "two modes are named sparse;" in gen("eval", "--tasks", "any", *flags).stderr
+    assert "two arms are named sparse;" in gen("compare", *flags).stderr
