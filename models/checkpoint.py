@@ -23,6 +23,11 @@ SMALL_FILES = (
 )
 MODELOPT_FILE = "hf_quant_config.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_ADVICE = (
+    "merge it into its base model with PEFT's merge_and_unload() and give the result, or load the "
+    "base model with the adapter's folder as --lora (in Python, lora=)"
+)
+PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 PROBES, PROBE_BYTES = 1024, 16 << 10
 DOWNLOAD_THREADS = 8
@@ -64,6 +69,16 @@ class Checkpoint:
         raise CheckpointError(f"the folder has no {filename}")
 
     def read_json(self, filename: str, required: bool = False) -> dict[str, Any]:
+        content = self._stored_json(filename, required)
+        if filename == "config.json" and self._overrides:
+            return _overridden(content, self._overrides)
+        return content
+
+    def stored_config(self) -> dict[str, Any]:
+        """config.json without the overrides."""
+        return self._stored_json("config.json", required=True)
+
+    def _stored_json(self, filename: str, required: bool) -> dict[str, Any]:
         path = self.require(filename) if required else self.find(filename)
         try:
             content = json.loads(path.read_bytes()) if path else {}
@@ -71,8 +86,6 @@ class Checkpoint:
             raise CheckpointError(f"{filename} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise CheckpointError(f"{filename} does not hold a JSON object")
-        if filename == "config.json" and self._overrides:
-            return _overridden(content, self._overrides)
         return content
 
     def tokenizer_settings(self) -> dict[str, Any]:
@@ -85,10 +98,7 @@ class Checkpoint:
             # Unlike an executor, this pool lets an error or Ctrl-C end the job in mid-download.
             with ThreadPool(DOWNLOAD_THREADS) as threads:
                 return list(threads.imap(self.require, sorted(set(shards.values()))))
-        raise CheckpointError(
-            "it has neither model.safetensors nor an index of shards; pickled weights are never "
-            "loaded, so save it again as safetensors"
-        )
+        raise CheckpointError(self._why_no_weights())
 
     def fingerprint(self) -> str:
         """Equal for copies of a checkpoint. A file of over 16 MiB is probed at even distances."""
@@ -101,6 +111,14 @@ class Checkpoint:
                     file.seek(start)
                     digest.update(file.read(PROBE_BYTES))
         return digest.hexdigest()
+
+    def _why_no_weights(self) -> str:
+        if self.find(ADAPTER_CONFIG_FILE):
+            return f"it is a PEFT adapter, and has no weights of the model itself; {ADAPTER_ADVICE}"
+        lacks = "it has neither model.safetensors nor an index of shards"
+        if self._snapshot or any(path.suffix in PICKLES for path in self._folder.iterdir()):
+            return f"{lacks}; pickled weights are never loaded, so save it again as safetensors"
+        return lacks
 
     @cached_property
     def _snapshot(self) -> "Snapshot | None":

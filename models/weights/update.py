@@ -1,5 +1,6 @@
 """New values for a loaded model: all are checked, and only then written."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoint import ADAPTER_ADVICE
 from ..errors import CheckpointError
 from ..names import Names
 from ..ranks import Ranks
@@ -16,6 +18,9 @@ from .tensors import FLOATS, Index, NamedTensors, Offer, Tensors, some_of, type_
 Pairs = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 # The type and shape of each entry that an update has, by the loader's names.
 Manifest = dict[str, tuple[torch.dtype, tuple[int, ...]]]
+
+# PEFT's wrapper, the modules that it puts into a model, and their tensors.
+PEFT_NAME = re.compile(r"^base_model\.|\.(base_layer|lora_\w+|modules_to_save|original_module)\b")
 
 
 class GivenTensors(NamedTensors):
@@ -53,6 +58,10 @@ class BroadcastTensors(Tensors):
 
 def checked_manifest(tensors: NamedTensors, destinations: Destinations, layers: int) -> Manifest:
     """Raises CheckpointError unless every tensor can be written just as a load would hold it."""
+    if adapted := [*filter(PEFT_NAME.search, tensors.unused(layers, but=destinations.unused))]:
+        raise CheckpointError(
+            f"tensor {adapted[0]} is named as in a model with a PEFT adapter; {ADAPTER_ADVICE}"
+        )
     if packed := sorted(filter(tensors.dtype_of, destinations.packed)):
         raise CheckpointError(
             f"the model was loaded from 4-bit matrices, which cannot be updated: {some_of(packed)}"

@@ -11,11 +11,12 @@ import torch
 from ...models.checkpoint import Checkpoint
 from ...models.config import DecoderConfig
 from ...models.errors import CheckpointError
+from ...models.families.overrides import idle_overrides
 from ...models.lora.adapter import Adapter, Adapters
 from ...models.model import Model, Outline
 from ...models.ranks import ALONE, Ranks
 from ..config.settings import Placement
-from ..errors import SetupError
+from ..errors import SetupError, log
 from ..parallel.ranks.group import RankGroup
 from ..worker.devices import (
     choose_device,
@@ -41,21 +42,37 @@ def read_outline(
     placement: Placement,
     shape: dict[str, Any] | None = None,
     device: torch.device | None = None,
+    warns: bool = True,
 ) -> Outline:
     """With `shape`, which stands for a config.json, the weights will be random.
 
     device: where it will run, if that is on another machine
+    warns: false for a replica, whose driver has read the same
     """
-    device = device or choose_device(placement.device)
+    device, overrides = device or choose_device(placement.device), placement.hf_overrides
     with checkpoint_failures(name):
         if shape is not None:
-            outline = Outline.of_shape(
-                name, shape | placement.hf_overrides, device, placement.dtype
-            )
+            outline = Outline.of_shape(name, shape | overrides, device, placement.dtype)
         else:
-            checkpoint = Checkpoint(name, placement.revision, placement.hf_overrides)
+            checkpoint = Checkpoint(name, placement.revision, overrides)
             outline = Outline.read(checkpoint, device, placement.dtype)
+        if overrides and warns:
+            _warn_of_idle(overrides, outline.checkpoint, shape or {})
     return replace(outline, adapters=Adapters(starmap(_read_adapter, placement.lora.items())))
+
+
+def _warn_of_idle(
+    overrides: dict[str, Any], checkpoint: Checkpoint | None, shape: dict[str, Any]
+) -> None:
+    stored = checkpoint.stored_config() if checkpoint else shape
+    overridden = checkpoint.read_json("config.json") if checkpoint else shape | overrides
+    for key, meant in idle_overrides(overrides, stored, overridden).items():
+        log.warning(
+            "--hf-overrides sets %r to no effect: config.json lacks it, and this model does not "
+            "read it%s",
+            key,
+            f"; did you mean {meant!r}?" if meant else "",
+        )
 
 
 def _read_adapter(name: str, source: str) -> Adapter:

@@ -1,5 +1,6 @@
 """What a program may give an engine, and the options that shape a prompt or its text."""
 
+import re
 import shutil
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 
 from sparsegen.models.checkpoint import Checkpoint
 from sparsegen.runtime import Request, SetupError
+from sparsegen.runtime.config.settings import Placement
+from sparsegen.runtime.engine.loading import read_outline
 from support.checkpoints import edit_json, oracle, oracle_logits
 from support.engines import load, prompts, token_ids
 from support.scripted import END, say
@@ -108,6 +111,31 @@ def test_an_override_is_as_good_as_an_edited_config(tiny, tmp_path, overrides, r
         oracle_logits(oracle(edited), prompt, tokens).argmax(1), torch.tensor(tokens)
     )
     assert [tokens] != token_ids(load(tiny("llama-linear")), [prompt], max_tokens=20)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "meant"),
+    [
+        (
+            "llama",
+            {"rope_scalling": {}, "xyzzy": 1},
+            {"rope_scalling": "rope_scaling", "xyzzy": ""},
+        ),
+        ("llama", {"rope_theta": 9.0, "use_cache": False, "torch_dtype": "float16"}, {}),
+        ("gemma3-wrapped", {"rope_local_base_freq": 9.0, "text_config": {"use_cache": False}}, {}),
+        (
+            "gemma3-wrapped",
+            {"text_config": {"sliding_windw": 5}},
+            {"sliding_windw": "sliding_window"},
+        ),
+    ],
+)
+def test_an_override_that_nothing_reads_is_warned_of(tiny, caplog, name, overrides, meant):
+    folder = str(tiny(name))
+    caplog.clear()
+    read_outline(folder, Placement(device="cpu", hf_overrides=overrides))
+    warning = r"sets '(\w+)' to no effect.*read it(?:; did you mean '(\w+)')?"
+    assert dict(re.findall(warning, caplog.text)) == meant
 
 
 def test_an_override_reaches_a_wrappers_text_half(tiny):

@@ -161,6 +161,9 @@ def test_a_refused_update_changes_nothing(tiny, tmp_path):
         ((experts, torch.ones(5, 64, 24)), "down_proj holds fewer experts"),
         ((experts, torch.ones(7, 64, 24)), f"no tensor named {experts}"),
         (("embed_tokens.weight", good[1]), "given twice"),
+        ((f"base_model.model.{NORM}", torch.ones(64)), "PEFT adapter; merge it"),
+        ((KEYS.replace("weight", "lora_A.default.weight"), torch.ones(4, 64)), "PEFT adapter"),
+        ((KEYS.replace("weight", "base_layer.weight"), torch.ones(32, 64)), "PEFT adapter"),
         (torch.ones(64), r"expected a \(name, tensor\) pair, got Tensor"),
     ]
     expected = outputs(engine)
@@ -170,6 +173,14 @@ def test_a_refused_update_changes_nothing(tiny, tmp_path):
     for bad, message in [(tmp_path / "no", "not a folder"), (tmp_path, "neither"), (3, "got int")]:
         with pytest.raises(SetupError, match=message):
             engine.update_weights(bad)
+    for file, message in [
+        ("notes.txt", "index of shards$"),
+        ("pytorch_model.bin", "pickled weights"),
+        ("adapter_config.json", "it is a PEFT adapter.*merge_and_unload"),
+    ]:
+        (tmp_path / file).touch()
+        with pytest.raises(SetupError, match=message):
+            engine.update_weights(tmp_path)
     running = engine.generate(["a", "b"])
     next(running)
     with pytest.raises(SetupError, match="still generating"):

@@ -106,7 +106,7 @@ class Replica:
             torch.set_num_threads(config.threads)
         device = choose_device(options.placement.device)
         self._is_fetching = options.placement.revision is not None  # a folder has none
-        outline = read_outline(config.model, options.placement, device=device)
+        outline = read_outline(config.model, options.placement, device=device, warns=False)
         with checkpoint_failures(config.model):
             if not outline.checkpoint or outline.checkpoint.fingerprint() != config.fingerprint:
                 raise SetupError(f"a replica's copy of {config.model} is not the driver's")
