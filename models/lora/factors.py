@@ -26,7 +26,8 @@ class Factors(NamedTuple):
 
 class AdapterTensors:
     def __init__(self, adapter: Adapter, names: Names, device: torch.device) -> None:
-        self._adapter = adapter
+        """device: on `meta`, only the file's header is read"""
+        self._adapter, self._host = adapter, "meta" if device.type == "meta" else "cpu"
         with self._named_failures():
             offers = [self._held(offer) for offer in offers_in(adapter.weights)]
             if not offers:
@@ -52,7 +53,7 @@ class AdapterTensors:
 
     def _held(self, offer: Offer) -> Offer:
         """A copy, since a trainer may rewrite the file before an update needs it again."""
-        name, tensor = offer.name.removeprefix(ROOT), offer.view().clone()
+        name, tensor = offer.name.removeprefix(ROOT), offer.view().to(self._host, copy=True)
         if name.endswith(UP):
             module, scaling = name.removesuffix(UP), self._adapter.scaling
             if tensor.shape[1:] != (rank := scaling.rank(module),):

@@ -15,6 +15,8 @@ from .names import PROGRESS, STATS, read_stats
 from .records import read_header
 
 MOST_HEADER_BYTES = 1 << 24  # another program's `.partial` may have no line end
+# In the identity of an `auto` job that decides from its rows' tools and the like, if any has them.
+PREAMBLES = "counts_preambles"
 
 
 def inherit(
@@ -23,21 +25,22 @@ def inherit(
     """The options to run with, and the job's identity with them."""
 
     def following(earlier: Identity) -> tuple[Options, Identity]:
-        identity = identify(options := _as_recorded(asked, earlier))
+        identity = _planned_as(earlier, identify(options := _as_recorded(asked, earlier)))
         return options, identity | FORMAT_1 if began_in_format_1(earlier) else identity
 
     fresh, progress = identify(asked), destination.progress
     on_other_cards = (identify(_with_precision(asked, choice)) for choice in (None, W8A8))
     for guess in (fresh, following({"mode": "sparse"})[1], *on_other_cards):
-        if progress.has_damaged_header and not progress.identity:
-            progress.recover(guess)
+        for form in [guess, _without_preambles(guess)] if PREAMBLES in guess else [guess]:
+            if progress.has_damaged_header and not progress.identity:
+                progress.recover(form)
     for earlier in destination.earlier_jobs():
         options, identity = following(earlier)
         if not (destination.overwrites and changed_settings(earlier, identity)):
             return options, identity
     if (shard := fresh["shard"]) and destination.path:
         for sibling in _shards_in(destination.path.parent):
-            if not (asked.card_chose_precision or began_in_format_1(sibling)):
+            if not (asked.card_chose_precision or PREAMBLES in fresh or began_in_format_1(sibling)):
                 continue
             options, identity = following(sibling)
             if changed_settings(sibling | {"shard": shard}, identity):
@@ -45,8 +48,18 @@ def inherit(
             if began_in_format_1(sibling):
                 return options, identity
             options = _with_precision(asked, sibling.get("quantization"))
-            return options, identify(options)
+            return options, _planned_as(sibling, identify(options))
     return asked, fresh
+
+
+def _planned_as(earlier: Identity, identity: Identity) -> Identity:
+    """A job that passed over the preambles of this same input goes on doing so."""
+    passed_over = PREAMBLES not in earlier and earlier.get("input") == identity["input"]
+    return _without_preambles(identity) if passed_over else identity
+
+
+def _without_preambles(identity: Identity) -> Identity:
+    return {name: value for name, value in identity.items() if name != PREAMBLES}
 
 
 def _with_precision(options: Options, recorded: object) -> Options:

@@ -1,9 +1,10 @@
 """From a reader's rows to requests: in full to run them, or at a glance to plan them."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..errors import RowError, SetupError, log
-from ..requests.fields import LENGTH_FIELDS, USUAL
+from ..requests.fields import LENGTH_FIELDS, USUAL, decoded_tools
 from ..requests.rows import Request, Result, failed
 from .batch_api import Call
 from .conversations import read_cells, read_sharegpt
@@ -112,6 +113,10 @@ def _usual_request(
     if not (are_plain and OTHER_LENGTHS.isdisjoint(options)):
         return None
     request = Request(max_tokens=most, n=n, lora_name=options.get("lora_name"))
+    request.chat_template_kwargs = options.get("chat_template_kwargs")
+    if tools := options.get("tools"):
+        with suppress(RowError):  # the row fails when it is parsed
+            request.tools = decoded_tools(tools)
     if text is None and reading.prompt_field == "prompt" and not reading.system:
         request.messages = fields.get("messages")
         request.prompt_token_ids = fields.get("prompt_token_ids")

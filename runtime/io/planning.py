@@ -11,6 +11,7 @@ import numpy as np
 
 from ..config.settings import Sampling
 from ..requests.ordering import Arrangement, PlannedRequest, PrefixIndex
+from ..requests.preambles import preamble_of
 from ..requests.rows import Request
 from .forms import PROMPT_STRIDE
 from .writing import writing_to
@@ -21,22 +22,43 @@ class Planner:
 
     def __init__(self) -> None:
         self._index = PrefixIndex()
+        # A job may have begun without counting preambles, and that is known only after this pass.
+        self._without_preambles: PrefixIndex | None = None  # from the first row that has one
         self._firsts = array("i")  # where the index has each row's first prompt
+
+    @property
+    def has_preambles(self) -> bool:
+        return self._without_preambles is not None
 
     def add(self, requests: list[Request]) -> None:
         """A row's prompts: none if it cannot run, and several for some Batch lines."""
         self._firsts.append(len(self._index))
         with writing_to(None):
             for request in requests or [None]:
-                self._index.add(request)
+                preamble = request and preamble_of(request)
+                if preamble and self._without_preambles is None:
+                    self._without_preambles = PrefixIndex()
+                    self._without_preambles.add_all(self._index)
+                self._index.add(request, preamble)
+                if self._without_preambles is not None:
+                    self._without_preambles.add(request)
 
-    def finish(self, sampling: Sampling, context: int, reorders: bool) -> "Plan":
+    def finish(
+        self, sampling: Sampling, context: int, reorders: bool, counts_preambles: bool
+    ) -> "Plan":
         with writing_to(None):
+            if (spare := self._without_preambles) is not None:
+                if not counts_preambles:
+                    self._index, spare = spare, self._index
+                spare.close()
+                self._without_preambles = spare = None  # finishing is the peak of memory
             return Plan(self._index.finish(sampling, context), self._firsts, reorders)
 
     def close(self) -> None:
-        with suppress(OSError):  # a full disk, which has been reported
-            self._index.close()
+        for index in self._index, self._without_preambles:
+            if index is not None:
+                with suppress(OSError):  # a full disk, which has been reported
+                    index.close()
 
 
 class Plan:

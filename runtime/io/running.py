@@ -10,6 +10,7 @@ from typing import Protocol
 
 import msgspec
 
+from ...models.lora.fitting import check_adapters
 from ...models.model import Outline
 from ..config.options import Options
 from ..engine.core import Engine, check_options
@@ -28,7 +29,7 @@ from .batch_api import first_failure
 from .destination import Destination
 from .forms import Form, input_line
 from .identity import Identity, began_in_format_1, identify
-from .inheritance import inherit
+from .inheritance import PREAMBLES, inherit
 from .job import Job, Observer, Outcome, Status
 from .json_lines import encode
 from .records import Lengths, MaxLens, Record, lengths_for
@@ -64,7 +65,7 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
         options = settle_mode(job.options, outline)
         options = settle_precision(options, outline, cluster.has_fp8_units if cluster else None)
         max_len = check_options(outline, options).mode.max_len
-        identify_with = partial(identify, source, outline, _fingerprint(outline))
+        identify_with = partial(_identify, source, outline, _fingerprint(outline))
         options, identity = inherit(options, destination, identify_with)
         identity.setdefault("date", _date_of(job, destination, identity))
         options = _with_date(options, identity["date"])
@@ -78,7 +79,9 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
 
         source.warnings = _warnings(job, outline)
         progress.resume(identity, source, intake)
-        source.plan(intake.sampling, outline.config.context, options.capacity.prefix_caching)
+        reorders = options.capacity.prefix_caching
+        counts_preambles = options.mode != "auto" or PREAMBLES in identity
+        source.plan(intake.sampling, outline.config.context, reorders, counts_preambles)
 
         rows = len(source) - progress.resumed.rows
         if cluster:
@@ -95,6 +98,8 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
 
 def load_and_survey(job: Job, source: Source, observer: Observer) -> Survey:
     outline = read_outline(job.model, job.options.placement)
+    with checkpoint_failures(outline.name):
+        check_adapters(outline, job.options.placement.quantization)
     source.warnings = _warnings(job, outline)
     source.read_as(_dialect(job.options))
     return survey(
@@ -163,6 +168,13 @@ def run_file(
 def _cluster(job: Job) -> AbstractContextManager[Cluster | None]:
     is_alone = job.replicas == 1 and job.ray_address is None
     return nullcontext() if is_alone else Cluster(job.ray_address, job.replicas)
+
+
+def _identify(source: Source, outline: Outline, fingerprint: str, options: Options) -> Identity:
+    """Only under `auto` does the plan decide any output."""
+    identity = identify(source, outline, fingerprint, options)
+    is_decisive = source.has_preambles and options.mode == "auto"
+    return identity | {PREAMBLES: True} if is_decisive else identity
 
 
 def _fingerprint(outline: Outline) -> str:

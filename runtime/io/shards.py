@@ -16,6 +16,7 @@ from ..errors import SetupError, log
 from .batch_api import ID_PREFIX
 from .destination import Destination
 from .identity import Identity, changed_settings
+from .inheritance import PREAMBLES
 from .json_lines import UNREADABLE, escape_controls, shown
 from .names import PROGRESS, SHARD_SUFFIX, STATS, digest_of, read_stats, stats_paths
 from .row_lines import RowLines
@@ -23,7 +24,10 @@ from .source import Shard
 from .writers import read_results
 
 NAMED_LINES = 20
-EXPLAINED = {"breakeven": "breakeven (`auto` reads rows in other ways on other kinds of device)"}
+EXPLAINED = {
+    "breakeven": "breakeven (`auto` reads rows in other ways on other kinds of device)",
+    PREAMBLES: f"{PREAMBLES} (whether `auto` counted the rows' tools and template options)",
+}
 TOLERATED = {
     "date": "which changes the prompts if the chat template prints today's date",
     "max_model_len": "which changes the rows that reach it",
@@ -149,6 +153,8 @@ class Merger:
         for other in list(self._files.values())[:1]:
             changes = list(changed_settings(other.identity, _undated(file.identity)))
             changes += ["number of shards"] * (other.shard.total != file.shard.total)
+            is_alike = other.identity.get(PREAMBLES) == file.identity.get(PREAMBLES)
+            changes = changes or [PREAMBLES] * (not is_alike)
             if changes:
                 names = ", ".join(EXPLAINED.get(name, name) for name in changes)
                 raise SetupError(f"{other.path} and {file.path} differ in: {names}")

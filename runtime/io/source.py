@@ -84,6 +84,7 @@ class Source:
             requests = self._parser.glance(line, row)
             if planner:
                 planner.add(requests)
+        self.has_preambles = bool(planner and planner.has_preambles)
         if self.lines:
             self._parser.check()
         elif limit != 0:
@@ -109,10 +110,13 @@ class Source:
     def read_as(self, dialect: Dialect) -> None:
         self._parser.dialect = dialect
 
-    def plan(self, sampling: Sampling, context: int, reorders: bool) -> None:
+    def plan(
+        self, sampling: Sampling, context: int, reorders: bool, counts_preambles: bool = True
+    ) -> None:
         """From now on, `rows` gives planned requests, in the order in which they should run."""
         assert self._planner, "it is planned once, from the first pass"
-        self._plan, self._planner = self._planner.finish(sampling, context, reorders), None
+        self._plan = self._planner.finish(sampling, context, reorders, counts_preambles)
+        self._planner = None
 
     def rows(
         self, skips: Callable[[int], bool] = lambda place: False, on_read: OnRead = unwatched

@@ -111,12 +111,17 @@ def options_of(row: dict[str, Any], refused: dict[str, Any], prompt_field: str) 
         if "structured_outputs" in options:
             raise RowError("invalid_request", f"give {guided[0]} or structured_outputs, not both")
         options["structured_outputs"] = {n.removeprefix("guided_"): options[n] for n in guided}
-    if isinstance(tools := options.get("tools"), str):  # as data sets keep them
-        try:
-            options["tools"] = msgspec.json.decode(tools)
-        except (ValueError, RecursionError) as error:
-            raise RowError("invalid_request", f"tools: {error}") from None
+    if "tools" in options:
+        options["tools"] = decoded_tools(options["tools"])
     return {name: value for name, value in options.items() if name in FIELDS}
+
+
+def decoded_tools(tools: Any) -> Any:
+    """Data sets keep them as JSON in a text. Raises RowError."""
+    try:
+        return msgspec.json.decode(tools) if isinstance(tools, str) else tools
+    except (ValueError, RecursionError) as error:
+        raise RowError("invalid_request", f"tools: {error}") from None
 
 
 def converted(fields: dict[str, Any]) -> Request:

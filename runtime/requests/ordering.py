@@ -10,6 +10,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from shutil import copyfileobj
 from tempfile import SpooledTemporaryFile
 from typing import IO, NamedTuple
 
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 
 from ..config.settings import Sampling
 from ..scheduler.sequence import MOST_CROWD, Outlook
+from .preambles import Preamble, preamble_of
 from .rows import Request
 
 TOKEN_BYTES = 4  # of an id, and about that of a token's text
@@ -69,23 +71,32 @@ class PrefixIndex:
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def add(self, request: Request | None) -> None:
+    def add(self, request: Request | None, preamble: Preamble | None = None) -> None:
         """None stands for a row that will not run."""
-        prompt = memoryview(_prompt_bytes(request) if request else b"")
+        choices, text = preamble or (b"", b"")
+        prompt = memoryview(text + _prompt_bytes(request) if request else b"")
         adapter = ascii(request and request.lora_name).encode()  # each has a cache of its own
-        crc, adler, done, row = zlib.crc32(adapter), 1, 0, len(self)
+        crc, adler, done, row = zlib.crc32(adapter + choices), 1, 0, len(self)
         for level, length in enumerate(LENGTHS):
             if length > len(prompt):
                 break
             piece, done = prompt[done:length], length
             crc, adler = zlib.crc32(piece, crc), zlib.adler32(piece, adler)
             if level == len(self._levels):
-                self._levels.append(self._files.enter_context(SpooledTemporaryFile(SPOOLED_BYTES)))  # noqa: SIM115
+                self._add_level()
             self._levels[level].write(ENTRY.pack(crc, adler, row))
         self.bytes += len(prompt)
         self._sizes.append(len(prompt))
         self._answers.append(_own(request.max_tokens, MOST_ANSWER) if request else 0)
         self._samples.append(_own(request.n, MOST_CROWD) if request else 0)
+
+    def add_all(self, other: "PrefixIndex") -> None:
+        """To an empty index, the rows of another."""
+        for level in other._levels:
+            level.seek(0)
+            copyfileobj(level, self._add_level())
+        self._sizes, self._answers = other._sizes[:], other._answers[:]
+        self._samples, self.bytes = other._samples[:], other.bytes
 
     def close(self) -> None:
         self._files.close()
@@ -115,6 +126,10 @@ class PrefixIndex:
         saved /= sizes.clip(min=1)
         return Arrangement(places, saved, crowds, groups)
 
+    def _add_level(self) -> IO[bytes]:
+        self._levels.append(self._files.enter_context(SpooledTemporaryFile(SPOOLED_BYTES)))  # noqa: SIM115
+        return self._levels[-1]
+
     def _crowds(self, sampling: Sampling, context: int) -> NDArray[np.int16]:
         """A row runs beside the samples that are at least half as long."""
         answers, samples = np.array(self._answers), np.array(self._samples)
@@ -135,7 +150,7 @@ def in_windows(
     while True:
         index, window = PrefixIndex(), []
         for request in unread:
-            index.add(request)
+            index.add(request, preamble_of(request))
             window.append(request)
             if len(index) == WINDOW_ROWS or index.bytes >= WINDOW_BYTES:
                 break

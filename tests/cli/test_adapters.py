@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from support.adapters import save_adapter
@@ -43,6 +45,16 @@ def test_a_dry_run_shares_no_prefix_between_adapters(run, adapters, tmp_path):
     done = run(write_rows(tmp_path / "in.jsonl", *rows), *flags)
     assert f"to compute: about {65 + 65 + 1};" in done.output
     assert "base model" not in done.stderr
+
+
+def test_a_dry_run_refuses_the_adapters_that_a_run_does(run, adapters, tmp_path):
+    rows = write_rows(tmp_path / "in.jsonl", ROW)
+    for changes, lora, cause in [
+        ({"num_hidden_layers": 1}, f"a={adapters[0]}", "cannot be used: model.layers.1."),
+        ({"intermediate_size": 8}, adapters[0], "but config.json implies [8, 4]"),
+    ]:
+        done = run(rows, "--hf-overrides", json.dumps(changes), "--lora", lora, "--dry-run")
+        assert (done.exit_code, cause in " ".join(done.stderr.split())) == (2, True)
 
 
 def test_the_base_model_is_never_taken_for_a_named_adapter(run, tiny, adapters, tmp_path):

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from sparsegen.runtime.config.settings import Breakeven, Sampling
-from sparsegen.runtime.io import parsing
+from sparsegen.runtime.io import identity, parsing, running
 from sparsegen.runtime.io.inputs import Input, open_reader
 from sparsegen.runtime.io.planning import Planner
 from sparsegen.runtime.io.reading import Reading
@@ -80,10 +80,57 @@ def test_a_glance_sees_what_parsing_does(tmp_path, monkeypatch, reading):
     options = [{}, {"n": 3}, {"max_tokens": 9000}, {"max_tokens": "9000"}, {"max_new_tokens": 9000}]
     rows = ({"prompt": "ab"[at % 2] * 900 + "c" * 99 * at} | x for at, x in enumerate(options))
     talk = {"messages": [{"role": "user", "content": "a" * 900}]}
-    rows = [*rows, talk, *questions(1, 2), talk]
+    tools = [{"name": "f" * 900}]
+    before = [{"tools": tools}, {"tools": json.dumps(tools)}, {"chat_template_kwargs": {"a": 1}}]
+    rows = [*rows, talk, *questions(1, 2), talk, *(talk | fields for fields in before)]
     glanced = planned(source := write_rows(tmp_path / "in.jsonl", *rows), reading)
     monkeypatch.setattr(parsing, "_usual_request", lambda *_: None)
     assert list(glanced.items()) == list(planned(source, reading).items())
+
+
+def chat(text, tool=None):
+    tools = tool and [{"type": "function", "function": {"name": "f", "description": tool}}]
+    return {"messages": [{"role": "user", "content": text}], "tools": tools}
+
+
+def test_rows_with_the_same_long_tools_share_them(tmp_path):
+    rows = (chat(f"Question {at}", tool * 8000) for at, tool in enumerate("abab"))
+    found = planned(write_rows(tmp_path / "in.jsonl", *rows))
+    assert [(line, outlook.group) for line, outlook in found.items()] == [
+        (1, 0),
+        (3, 0),
+        (2, 1),
+        (4, 1),
+    ]
+    assert [outlook.shared for outlook in found.values()] == pytest.approx([0.5] * 4, rel=0.1)
+
+
+def test_a_job_that_passed_over_tools_goes_on_so(run, interrupted, tmp_path, monkeypatch):
+    rows = [chat("q" * 600), chat("q" * 600, "a"), chat("q" * 600, "b"), chat("q" * 600)]
+    source, groups, plan = write_rows(tmp_path / "in.jsonl", *rows), [], Source.plan
+    template = tmp_path / "short.jinja"
+    template.write_text("{{ tools | length if tools else 0 }}")
+
+    def noted_plan(self, *arguments):
+        plan(self, *arguments)
+        groups[:] = [row.outlook.group for row, _ in self.rows()]
+
+    def shard(number, folder=tmp_path):
+        flags = "--max-tokens", 1, "--chat-template", template, "--device", "cpu"
+        return source, *flags, "--shard", f"{number}/2", "-o", folder / f"{number}.jsonl"
+
+    monkeypatch.setattr(Source, "plan", noted_plan)
+    with monkeypatch.context() as patch:
+        patch.setattr(running, "_identify", identity.identify)
+        interrupted(*shard(0))
+    for number in range(2):  # a resume, and then a new shard beside it
+        run(*shard(number))
+        assert groups == [0, 0]
+    (apart := tmp_path / "apart").mkdir()
+    run(*shard(1, apart))
+    assert groups == [0, 1]
+    done = gen("merge", tmp_path / "0.jsonl", apart / "1.jsonl", "-o", tmp_path / "all.jsonl")
+    assert "differ in: counts_preambles" in done.stderr
 
 
 def test_each_prompt_of_a_batch_line_has_its_own_outlook(run, tmp_path):

@@ -142,6 +142,26 @@ def test_a_crowd_is_the_samples_that_are_about_as_long():
     assert arranged([*long, *short]).crowds[:3].tolist() == [4, 4, 256]
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda x: {"tools": [{"name": x}]},
+        lambda x: {"chat_template_kwargs": {"documents": [x]}},
+        lambda x: {"chat_template_kwargs": {"model_identity": x}},
+        lambda x: {"reasoning_effort": x},
+        lambda x: {"chat_template": x},
+    ],
+)
+def test_rows_that_differ_before_their_messages_share_nothing(fields):
+    def groups(**prompt):
+        rows = (Request(**prompt, **fields(letter)) for letter in "aba")
+        planned = ordering.in_windows(rows, Sampling(), 10**6, reorders=False)
+        return [row.outlook.group for row in planned]
+
+    assert groups(messages=[{"role": "user", "content": "q" * 4000}]) == [0, 1, 0]
+    assert groups(prompt="q" * 4000) == [0, 0, 0]  # no template is used
+
+
 def test_an_iterator_is_ordered_in_fixed_windows(monkeypatch):
     monkeypatch.setattr(ordering, "WINDOW_ROWS", 4)
     rows = (Request(prompt=letter * 600, id=place) for place, letter in enumerate("ababbaab"))
