@@ -38,6 +38,10 @@ def bench(
     random_cache: Annotated[
         bool, Option("--random-cache", help="As --apart, with random values in place of prefill.")
     ] = False,
+    prefill_density: Annotated[
+        float | None,
+        Option(metavar="D", help="For random weights: sparse prefill reads this share of blocks."),
+    ] = None,
     kernels: Annotated[bool, Option("--kernels", help="Time each kernel alone.")] = False,
     profile: Annotated[bool, Option("--profile", help="Split a step by kind of work.")] = False,
     output_json: flags.ReportFile = None,
@@ -58,7 +62,7 @@ def bench(
         choice = Choice(
             names=workload or [],
             presets=flags.chosen_presets(shared) or ["dense", *DEFAULT_ARMS],
-            settings=flags.engine_settings(shared),
+            settings=flags.engine_settings(shared | {"prefill_density": prefill_density}),
             model=model,
             shape=shape,
             sizes={"input_len": input_len, "output_len": output_len, "num_prompts": num_prompts},

@@ -1,7 +1,7 @@
 """What `gen bench` prints."""
 
 from ..runtime.bench.report import Report
-from ..runtime.config.settings import fp8_flags
+from ..runtime.config.settings import fp8_flags, prefills_sparsely
 from .console import printable
 from .tables import number, report_console, table
 
@@ -64,6 +64,10 @@ def show(report: Report) -> None:
             cost = f" in {result.ms_per_round:.1f} ms" if result.ms_per_round else ""
             gain = f"a round of drafts gave {result.tokens_per_round:.1f} tokens{cost}"
             out.print(printable(f"{result.workload}, {result.mode}: {gain}."))
+        if prefills_sparsely(result.settings) and not result.random_cache:
+            read = f"sparse prefill read {result.prefill_read_fraction:.0%} of the blocks"
+            read += ", as --prefill-density fixed it" * ("prefill_density" in result.settings)
+            out.print(printable(f"{result.workload}, {result.mode}: {read}."))
         if result.eviction_share:
             cost = f"scoring and compaction took {result.eviction_share:.1%} of the time"
             out.print(printable(f"{result.workload}, {result.mode}: {cost}."))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.table import Table
 
 from ..runtime.compare.report import Interval, Outcome, Report
-from ..runtime.config.settings import fp8_flags
+from ..runtime.config.settings import fp8_flags, prefills_sparsely
 from .console import printable, say
 from .tables import number, report_console, table
 
@@ -32,9 +32,10 @@ def show(report: Report) -> None:
         out.print(part)
     out.print()
 
-    headings = ["decode\nspeed", "job\nspeed", "cache\nread", "peak\ncache", "output\ntokens"]
-    headings += ["same\noutput", "differs\nafter"] + ["score", "change"] * bool(report.scored_rows)
-    rows = ([name, *_generating(arm)][: 1 + len(headings)] for name, arm in arms)
+    unused = ["score", "change"] * (not report.scored_rows)
+    unused += ["prefill\nread"] * (not report.varies_prefill)
+    headings = [heading for heading in _generating(dense) if heading not in unused]
+    rows = ([name, *map(_generating(arm).__getitem__, headings)] for name, arm in arms)
     out.print("Generating freely:", table(["mode"], headings, rows))
     if tasks := list(dense.task_scores):
         rows = ([name, *(f"{arm.task_scores[task]:.0%}" for task in tasks)] for name, arm in arms)
@@ -94,19 +95,21 @@ def _shares(interval: Interval, form: str) -> str:
     return " to ".join(format(end, form) for end in interval) if interval else "-"
 
 
-def _generating(arm: Outcome) -> list[str]:
+def _generating(arm: Outcome) -> dict[str, str]:
+    """By the columns' headings."""
     interval = arm.score_change_interval
-    return [
-        _times(arm.speedup),
-        _times(arm.job_speedup),
-        f"{arm.kv_read_fraction:.0%}",
-        number(arm.peak_row_tokens),
-        number(arm.mean_output_tokens),
-        f"{arm.exact_match:.0%}",
-        number(arm.first_divergence),
-        "-" if arm.score is None else f"{arm.score:.1%}",
-        f"{arm.score_change:+.1%} ({_shares(interval, '+.0%')})" if interval else "-",
-    ]
+    return {
+        "decode\nspeed": _times(arm.speedup),
+        "job\nspeed": _times(arm.job_speedup),
+        "prefill\nread": f"{arm.prefill_read_fraction:.0%}",
+        "cache\nread": f"{arm.kv_read_fraction:.0%}",
+        "peak\ncache": number(arm.peak_row_tokens),
+        "output\ntokens": number(arm.mean_output_tokens),
+        "same\noutput": f"{arm.exact_match:.0%}",
+        "differs\nafter": number(arm.first_divergence),
+        "score": "-" if arm.score is None else f"{arm.score:.1%}",
+        "change": f"{arm.score_change:+.1%} ({_shares(interval, '+.0%')})" if interval else "-",
+    }
 
 
 def _fed(arm: Outcome) -> list[str]:
@@ -120,7 +123,14 @@ def _fed(arm: Outcome) -> list[str]:
 
 def _remarks(arm: Outcome, dense: Outcome) -> Iterator[str]:
     """What a reader of the tables could miss."""
-    if arm.mode == "evict":
+    skipped_in_prefill = arm.prefill_read_fraction < 1
+    if prefills_sparsely(arm.settings) and not skipped_in_prefill:
+        shortest = arm.settings["sparse_prefill_from"]
+        yield f"sparse prefill skipped nothing; it starts at prompts of {shortest:,} tokens."
+    if skipped_in_prefill and not arm.sparse_tokens:
+        if arm.mode != "dense":
+            yield "it decoded every row densely, so only its prefill differs."
+    elif arm.mode == "evict":
         budget = arm.settings["kv_budget"]
         if not arm.evictions:
             yield f"nothing was evicted while generating: no row went past {budget:,} tokens."
@@ -139,7 +149,7 @@ def _remarks(arm: Outcome, dense: Outcome) -> Iterator[str]:
         source = "the checkpoint's" if arm.model else source
         yield f"sparsity never engaged{when}, so any change in speed is {source}; {causes}."
         return
-    if arm.speedup and arm.speedup < 1:
+    if arm.speedup and arm.speedup < 1 and (arm.sparse_tokens or not skipped_in_prefill):
         yield f"decoding was slower than dense, at {_times(arm.speedup)} its speed."
     elif arm.job_speedup and arm.job_speedup < 1:
         yield f"the whole job was slower than dense, at {_times(arm.job_speedup)} its speed."
@@ -149,5 +159,5 @@ def _remarks(arm: Outcome, dense: Outcome) -> Iterator[str]:
         yield f"{arm.acceptance:.1%} of drafts accepted, {arm.tokens_per_round:.1f} tokens a round."
         if arm.settings["temperature"]:
             yield "sampled rows have the dense distribution, but not the same draws."
-    elif arm.mode != "dense" and (share := arm.fed_sparse_tokens / arm.fed_tokens) < 0.5:
+    elif arm.sparse_tokens and (share := arm.fed_sparse_tokens / arm.fed_tokens) < 0.5:
         yield f"only {share:.0%} of the fed tokens were read sparsely, which dilutes the KL."

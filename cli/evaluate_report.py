@@ -18,6 +18,8 @@ def show(report: Report) -> None:
         note = f"{name}: {outcome.elapsed_s:,.1f} s, {outcome.output_tokens:,} tokens generated"
         if outcome.mode != "dense":
             note += f", {outcome.sparse_tokens:,} decoded from a part of the cache"
+        if outcome.prefill_read_fraction < 1:
+            note += f"; sparse prefill read {outcome.prefill_read_fraction:.0%} of the blocks"
         out.print(printable(note))
 
 

@@ -105,6 +105,11 @@ SHARED: dict[str, Any] = {
     "key_bits": _flag(int, "Bits of a key in lowbit's copy: 1, 2 or 4."),
     "scale_tokens": _flag(int, "Tokens that share that copy's scales: a power of two, 16 to 256."),
     "draft_tokens": _flag(int, "Drafts in a round of --lossless, up to 31; 0: as many as pay."),
+    # Sparse prefill
+    "sparse_prefill": _flag(
+        float, "Long prompts read the blocks that hold this share of attention.", metavar="SHARE"
+    ),
+    "sparse_prefill_from": _flag(int, "Prefill a shorter prompt densely.  [default: 4096]"),
     # Eviction
     "kv_budget": _flag(int, "Entries that a row may hold under --evict.  [default: 2048]"),
     "evict_every": _flag(int, "Tokens between evictions; 0: 128, or a quarter of a small budget."),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from ..runtime.config.settings import W8A8, fp8_flags
+from ..runtime.config.settings import W8A8, fp8_flags, prefills_sparsely
 from ..runtime.engine.stats import Stats
 from ..runtime.requests.rows import Failure
 from .console import say
@@ -67,6 +67,12 @@ def show_summary(stats: Stats, output: Path | None) -> None:
     )
     if ways := _ways_read(stats):
         say(ways)
+    is_prefill_exact = stats.prefill_read_fraction == 1
+    if not is_prefill_exact:
+        say(f"Sparse prefill read {stats.prefill_read_fraction:.0%} of the prompts' blocks.")
+    elif prefills_sparsely(settings):
+        shortest = settings["sparse_prefill_from"]
+        say(f"Sparse prefill skipped nothing. It starts at prompts of {shortest:,} tokens.")
     read = f"Decoding read {stats.kv_read_fraction:.0%} of the cache"
     if stats.draft_rounds:
         say(
@@ -85,9 +91,9 @@ def show_summary(stats: Stats, output: Path | None) -> None:
             f"{read}: {stats.sparse_tokens:,} sparse tokens, "
             f"{stats.rectifications:,} rectifications."
         )
-    elif stats.mode == "auto":
+    elif stats.mode == "auto" and is_prefill_exact:
         say("Exact reading was the fastest way here, so the results are those of --dense.")
-    elif stats.mode != "dense":
+    elif stats.mode != "dense" and is_prefill_exact:
         say(f"{read}: sparsity never engaged, so the results are those of --dense.")
     else:
         say(f"{read}.")
@@ -138,4 +144,5 @@ def _ways_read(stats: Stats) -> str | None:
         cached += f" ({stats.cached_prompt_tokens / stats.prompt_tokens:.0%})"
     if stats.evictions or stats.draft_rounds:
         return f"{cached} came from the prefix cache." if stats.cached_prompt_tokens else None
-    return f"Rows read: {counts}; {cached} came from the prefix cache." if counts else None
+    verb = "read" if stats.prefill_read_fraction == 1 else "decoded"
+    return f"Rows {verb}: {counts}; {cached} came from the prefix cache." if counts else None

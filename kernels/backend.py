@@ -22,6 +22,8 @@ class Kernels:
         self.attend_in_part = ops.attend_in_part
         self.decode = ops.decode
         self.sparse_decode = ops.sparse_decode
+        self.choose_key_blocks = ops.choose_key_blocks
+        self.sparse_extend = ops.sparse_extend
         self.prefix_tiling = ops.prefix_tiling
         self.add_prefixes = ops.add_prefixes
         self.summarize_blocks = ops.summarize_blocks

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from functools import cache
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -61,3 +62,17 @@ def forked_ranks(monkeypatch):
     from support.forked_ranks import ForkedRank
 
     monkeypatch.setattr(group, "RankProcess", ForkedRank)
+
+
+@pytest.fixture(scope="session")
+def long_model(tiny, tmp_path_factory):
+    """A tiny checkpoint whose context is long enough for the shipped settings to skip blocks."""
+    from support.checkpoints import edit_json
+
+    @cache
+    def lengthened(name, **config):
+        folder = shutil.copytree(tiny(name), tmp_path_factory.mktemp(name) / "model")
+        edit_json(folder / "config.json", max_position_embeddings=4096, **config)
+        return folder
+
+    return lengthened

@@ -32,7 +32,7 @@ ENGINE_PARTS = ("runtime.scheduler", "runtime.worker", "runtime.modes", "runtime
 BACK_ENDS = {
     *(
         f"runtime.worker.attention.{name}"
-        for name in ("dense", "unpacked", "latent", "indexed", "shared_prefix")
+        for name in ("dense", "unpacked", "latent", "indexed", "shared_prefix", "sparse_prefill")
     ),
     "runtime.worker.states",
     "runtime.modes.sparse.backend",

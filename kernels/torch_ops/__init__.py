@@ -13,6 +13,7 @@ from .prefix import add_prefixes, prefix_tiling
 from .recurrent import delta_extend, delta_step, gate_heads
 from .rope import rotate_and_cache, rotate_and_cache_row, rotate_queries
 from .sampling import report_logprobs, sample, verify
+from .sparse_prefill import choose_key_blocks, sparse_extend
 
 __all__ = [
     "activate",
@@ -22,6 +23,7 @@ __all__ = [
     "add_prefixes",
     "attend_in_part",
     "blend_scores",
+    "choose_key_blocks",
     "decode",
     "delta_extend",
     "delta_step",
@@ -48,6 +50,7 @@ __all__ = [
     "score_tokens",
     "short_pass",
     "sparse_decode",
+    "sparse_extend",
     "summarize_blocks",
     "top_blocks",
     "top_tokens",

@@ -3,6 +3,7 @@
 from .attention.decode import decode, sparse_decode
 from .attention.extend import attend_in_part, extend, prefill, short_pass
 from .attention.prefix import add_prefixes, prefix_tiling
+from .attention.sparse_prefill import sparse_extend
 from .eviction.moving import move_entries, remember_queries
 from .eviction.scoring import blend_scores, total_keys, weigh_keys
 from .layers.experts import mix_experts
@@ -23,6 +24,7 @@ from .sampling.verification import verify
 from .selection.blocks import score_blocks, summarize_blocks, top_blocks
 from .selection.codes import encode_keys, score_codes
 from .selection.indexer import score_tokens, top_tokens
+from .selection.prefill import choose_key_blocks
 
 __all__ = [
     "activate",
@@ -32,6 +34,7 @@ __all__ = [
     "add_prefixes",
     "attend_in_part",
     "blend_scores",
+    "choose_key_blocks",
     "decode",
     "delta_extend",
     "delta_step",
@@ -58,6 +61,7 @@ __all__ = [
     "score_tokens",
     "short_pass",
     "sparse_decode",
+    "sparse_extend",
     "summarize_blocks",
     "top_blocks",
     "top_tokens",

@@ -58,6 +58,7 @@ def measure(
     else:
         job_s, decode_s = timed_s, timed_s - prefill_s
         floor_s += prefill_floor_s(decoder, work, ceilings)
+    skips_in_decoding = stats.evictions or (stats.sparse_tokens and not stats.draft_rounds)
     measurement = Measurement(
         workload=name,
         mode=stats.settings["preset"],
@@ -73,7 +74,8 @@ def measure(
         seconds=seconds,
         spread=(max(seconds) - min(seconds)) / timed_s,
         kv_read_fraction=stats.kv_read_fraction,
-        changes_outputs=bool(stats.evictions or (stats.sparse_tokens and not stats.draft_rounds)),
+        prefill_read_fraction=stats.prefill_read_fraction,
+        changes_outputs=bool(skips_in_decoding or stats.prefill_read_fraction < 1),
         peak_memory_bytes=stats.peak_memory_bytes,
         peak_row_tokens=stats.peak_row_tokens,
         peak_running_rows=stats.peak_running_rows,

@@ -31,6 +31,7 @@ class Measurement(Struct, kw_only=True):
     flag: str | None = None  # that asks `gen run` for this mode; empty for the default
     changes_outputs: bool | None = None  # whether it left some of the cache unread, unchecked
     kv_read_fraction: float
+    prefill_read_fraction: float = 1.0
     peak_memory_bytes: int
     peak_row_tokens: int | None = None  # the most cache that one row held
     peak_running_rows: int | None = None

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...models.model import Outline
-from ..config.options import Options, check_eviction_flags, check_one_precision
+from ..config.options import Options, check_flags_apply, check_one_precision
 from ..errors import SetupError
 from ..io.reading import Reading
 from ..io.source import read_all
@@ -45,14 +45,21 @@ class Choice:
     def modes(self, workload: Workload) -> list[Options]:
         """The workload's sampling counts above a preset's, so that modes do the same work."""
         settings = workload.sampling | {"kv_cache_tokens": workload.kv_cache_tokens} | self.settings
-        modes = [Options.resolve(name, settings) for name in self.presets]
-        check_eviction_flags(modes, settings)
+        density = {"prefill_density": settings.pop("prefill_density", None)}
+        # A density is for the modes that prefill sparsely, or else it makes them all do so.
+        takes = [Options.resolve(name, settings).prefill.is_sparse for name in self.presets]
+        modes = [
+            Options.resolve(name, settings | density if own or not any(takes) else settings)
+            for name, own in zip(self.presets, takes, strict=True)
+        ]
+        check_flags_apply(modes, settings)
         check_one_precision(modes)
         return modes
 
     def flag(self, options: Options, outline: Outline) -> str:
         """That asks `gen run` for one of the modes: none, if it is the model's default."""
-        default = settle_mode(Options.resolve(None, self.settings), outline)
+        settings = self.settings | {"prefill_density": options.prefill.prefill_density}
+        default = settle_mode(Options.resolve(None, settings), outline)
         if (options.name, options.tuning) == (default.name, default.tuning):
             return ""
         preset = next(name for name in self.presets if name and Path(name).stem == options.name)

@@ -58,6 +58,7 @@ def judge(
         speedup=rate / dense_rate if rate and dense_rate else None,
         job_speedup=dense.stats.elapsed_s / stats.elapsed_s,
         kv_read_fraction=stats.kv_read_fraction,
+        prefill_read_fraction=stats.prefill_read_fraction,
         output_tokens=stats.output_tokens,
         sparse_tokens=stats.sparse_tokens,
         acceptance=stats.acceptance,

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ..config.settings import prefills_sparsely
 from ..requests.rows import Failure
 
 Interval = tuple[float, float] | None  # 95%; None if there is too little data
@@ -41,6 +42,7 @@ class Outcome(Struct, kw_only=True):
     speedup: float | None  # of decoding
     job_speedup: float | None
     kv_read_fraction: float
+    prefill_read_fraction: float = 1.0
     output_tokens: int
     sparse_tokens: int
     acceptance: float | None
@@ -84,3 +86,16 @@ class Report(Struct, kw_only=True):
     modes: dict[str, Outcome]
     noise_floor: Outcome | None = None  # dense again, batched and chunked another way
     chosen: str | None = None  # by --max-kl
+
+    @property
+    def varies_prefill(self) -> bool:
+        return any(prefills_sparsely(arm.settings) for arm in self.modes.values())
+
+    @property
+    def timed_part(self) -> str:
+        """That arms are ranked by."""
+        return "the whole job" if self.varies_prefill else "decoding"
+
+    def speed_of(self, arm: Outcome) -> float | None:
+        """Of that part, over dense's."""
+        return arm.job_speedup if self.varies_prefill else arm.speedup

@@ -17,6 +17,7 @@ from .settings import (
     Eviction,
     Mode,
     Placement,
+    Prefill,
     Sampling,
     Sparsity,
     explain,
@@ -42,6 +43,7 @@ class Preset(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv_cache_dtype: str | UnsetType | None = UNSET
     sparsity: dict[str, Any] = {}
     eviction: dict[str, Any] = {}
+    prefill: dict[str, Any] = {}
     sampling: dict[str, Any] = {}
 
     @property
@@ -56,6 +58,7 @@ class Options(Struct, frozen=True, kw_only=True):
     mode: Mode
     sparsity: Sparsity
     eviction: Eviction
+    prefill: Prefill
     sampling: dict[str, Any]  # only what was set: the checkpoint supplies the rest
     capacity: Capacity
     placement: Placement
@@ -67,7 +70,7 @@ class Options(Struct, frozen=True, kw_only=True):
     def tuning(self) -> dict[str, Any]:
         """The settings that the mode has a use for."""
         own = self.eviction if self.mode == "evict" else self.sparsity
-        return {} if self.mode == "dense" else msgspec.structs.asdict(own)
+        return ({} if self.mode == "dense" else msgspec.structs.asdict(own)) | self.prefill.in_use
 
     @classmethod
     def resolve(cls, preset: str | Path | None, flags: dict[str, Any]) -> Self:
@@ -84,6 +87,7 @@ class Options(Struct, frozen=True, kw_only=True):
             sparsity = msgspec.convert(whole, Sparsity, strict=False)
             whole = read_preset("evict").eviction | stored.eviction
             eviction = msgspec.convert(whole, Eviction, strict=False)
+            prefill = msgspec.convert(stored.prefill, Prefill, strict=False)
             # YAML has dates and sets, which the job's identity would not keep as they are.
             suggested = msgspec.to_builtins(stored.sampling)
             msgspec.convert(suggested, Sampling, strict=False)
@@ -101,6 +105,7 @@ class Options(Struct, frozen=True, kw_only=True):
                 mode=stored.mode,
                 sparsity=sparsity.updated(flags),
                 eviction=eviction.updated(flags),
+                prefill=prefill.updated(flags),
                 sampling=suggested | sampling,
                 capacity=Capacity().updated(flags),
                 placement=Placement().updated(stored.precision | flags),
@@ -113,7 +118,7 @@ class Options(Struct, frozen=True, kw_only=True):
     def for_job(cls, preset: str | Path | None, flags: dict[str, Any]) -> Self:
         """As `resolve`, for flags that are meant for this preset alone."""
         options = cls.resolve(preset, flags)
-        check_eviction_flags([options], flags)
+        check_flags_apply([options], flags)
         if idle := (flags.keys() & Sparsity.__struct_fields__) - options.tuning.keys():
             log.warning("%s mode has no use for %s", options.mode, ", ".join(sorted(idle)))
         return options
@@ -141,11 +146,14 @@ def _check_precision(settings: dict[str, Any], source: str = "") -> None:
             raise SetupError(f"{source}{name} {value!r} is not supported; {advice}")
 
 
-def check_eviction_flags(modes: list[Options], flags: dict[str, Any]) -> None:
-    """A budget that nothing keeps would be found out only when memory ran short."""
+def check_flags_apply(modes: list[Options], flags: dict[str, Any]) -> None:
+    """A budget that nothing keeps, say, would be found out only when memory ran short."""
     given = [name for name in Eviction.__struct_fields__ if flags.get(name) is not None]
     if given and all(options.mode != "evict" for options in modes):
         raise SetupError(f"--{given[0].replace('_', '-')} is a setting of eviction; add --evict")
+    is_dense = not any(options.prefill.is_sparse for options in modes)
+    if is_dense and flags.get("sparse_prefill_from") is not None:
+        raise SetupError("--sparse-prefill-from needs --sparse-prefill, or --preset fast")
 
 
 def check_one_precision(modes: list[Options]) -> None:

@@ -119,6 +119,26 @@ class Sparsity(Settings, frozen=True):
         return self.block_size, self.sink_blocks, self.local_blocks
 
 
+class Prefill(Settings, frozen=True):
+    sparse_prefill: Share = 1.0  # of a head's estimated attention mass; 1 is off
+    sparse_prefill_from: Count = 4096  # a shorter prompt is read densely
+    prefill_density: Share | None = None  # of the blocks, in its place: for random weights
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.sparse_prefill < 1 or self.prefill_density is not None
+
+    @property
+    def in_use(self) -> dict[str, Any]:
+        own = msgspec.structs.asdict(self).items() if self.is_sparse else ()
+        return {name: value for name, value in own if value is not None}
+
+
+def prefills_sparsely(settings: dict[str, Any]) -> bool:
+    """Of the settings that stats and reports hold."""
+    return "sparse_prefill" in settings
+
+
 class Breakeven(Struct, frozen=True, kw_only=True):
     """What `auto` decides from, in tokens of one row's cache that take as long to read."""
 

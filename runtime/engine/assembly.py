@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+from ...kernels.prefill_layout import QUERY_BLOCK
 from ...models.costs import layer_bytes
 from ...models.model import Model, Outline
 from ..config.options import Options
+from ..errors import SetupError
 from ..modes.table import build_mode
 from ..parallel.ranks.group import RankGroup
 from ..parallel.ranks.mirror import MirroredRunner
 from ..scheduler.cache_manager import CacheManager, RowRoom
 from ..scheduler.scheduler import Limits
+from ..scheduler.sparse_prefill import SparsePrefill
 from ..scheduler.states import Role, StateCacheManager
 from ..worker.attention.stacks import build_stack, stack_bytes
 from ..worker.cache import KVCache
@@ -28,24 +31,41 @@ RIDING_LAYER_BYTES = 256 << 20
 PAGE_SIZES = {"cuda": 64, "cpu": 16}
 
 
+def _sparse_prefill(options: Options, step_tokens: int, max_len: int) -> SparsePrefill | None:
+    """None if no prompt can be long enough."""
+    if not options.prefill.is_sparse or max_len < options.prefill.sparse_prefill_from:
+        return None
+    if step_tokens < QUERY_BLOCK:
+        raise SetupError(
+            f"sparse prefill reads {QUERY_BLOCK} tokens at a time; "
+            "raise --max-num-batched-tokens to that or more"
+        )
+    return SparsePrefill(options.prefill.sparse_prefill_from, QUERY_BLOCK)
+
+
 class Blueprint:
     """All that follows from the options and one rank's heads. It needs no weights."""
 
     def __init__(self, outline: Outline, options: Options, max_len: int) -> None:
         """Raises SetupError for a mode that the model cannot run."""
         usual, self.capacity = DEFAULT_LIMITS[outline.device.type], options.capacity
+        self._options = options
         is_large = isinstance(outline, Model) and (
             layer_bytes(outline.decoder) >= len(outline.config.layers) * RIDING_LAYER_BYTES
         )
+        step_tokens = self.capacity.max_num_batched_tokens or usual.step_tokens
         self.limits = Limits(
             self.capacity.max_num_seqs or usual.max_seqs,
-            self.capacity.max_num_batched_tokens or usual.step_tokens,
+            step_tokens,
             usual.riding_tokens * is_large,
+            sparse_prefill := _sparse_prefill(options, step_tokens, max_len),
         )
         self.mode = build_mode(options, outline, self.limits, max_len)
         specs, usual_page = self.mode.cache_specs(), PAGE_SIZES[outline.device.type]
         page_size = max(
-            usual_page, self.mode.least_page_size, least_page_size(specs, outline.dtype)
+            QUERY_BLOCK if sparse_prefill else usual_page,
+            self.mode.least_page_size,
+            least_page_size(specs, outline.dtype),
         )
         self.layout = CacheLayout(specs, outline.dtype, page_size)
         self._sizes = self.cache_manager(pages=0)  # for its arithmetic
@@ -92,7 +112,7 @@ class Blueprint:
         decoder, mode, limits, layout = model.decoder, self.mode, self.limits, self.layout
         decoder.limit_context(mode.max_len)
         reserved = working_bytes(decoder, limits, mode.most_drafts) + mode.reserved_bytes()
-        reserved += stack_bytes(decoder, layout, mode.max_len)
+        reserved += stack_bytes(decoder, layout, limits, mode.max_len)
         reserved += state_backend_bytes(decoder, limits, mode.most_drafts)
         row_pages = self._sizes.pages_for(mode.max_len)
         most_pages = limits.max_seqs * ((row_pages + 1) * layout.lanes + self._most_state_pages)
@@ -101,7 +121,7 @@ class Blueprint:
         # A window group's table is indexed by position, however few pages it holds.
         width = row_pages if manager.has_windows else min(pages, row_pages)
         cache = KVCache(decoder, layout, pages, limits.max_seqs, width)
-        choices = mode.additions(decoder), limits, self.capacity.prefix_caching
+        choices = mode.additions(decoder), limits, self._options
         stacks = [build_stack(decoder, group, *choices) for group in cache.groups]
 
         # The twins read lengths on the host, which a graph cannot hold.

@@ -149,6 +149,8 @@ class Engine:
             output_tokens_per_s=stats.output_tokens / stats.elapsed_s if stats.elapsed_s else 0.0,
             kv_read_fraction=tally.read_fraction,
             dense_reads=tally.dense_reads,
+            prefill_read_fraction=tally.prefill_read_fraction,
+            prefill_pairs=tally.prefill_pairs,
             sparse_tokens=tally.sparse_tokens,
             blocks_skipped=tally.blocks_skipped,
             rectifications=tally.rectifications,

@@ -113,6 +113,8 @@ class EngineLoop:
         results, stats, sampled = [], self._stats, self._runner.collect(pending)
         tokens_before = stats.output_tokens
         stats.eviction_s += sampled.upkeep_s
+        if step.sparse_pairs:
+            self.scheduler.tally.count_sparse_prefill(step.sparse_pairs, *sampled.skipped_blocks)
         for sequence, report in zip(step.scorers, sampled.prompt_reports, strict=True):
             if (live := self._live.get(sequence)) and (scores := live[0].prompt_logprobs):
                 scores.add(report)

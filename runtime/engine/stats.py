@@ -30,6 +30,8 @@ class Stats(Struct, kw_only=True):
     decode_tokens: int = 0  # from those steps
     kv_read_fraction: float = 1.0
     dense_reads: int = 0  # what that is a fraction of, in tokens of cache summed over layers
+    prefill_read_fraction: float = 1.0  # in the full layers
+    prefill_pairs: int = 0  # what that is a fraction of: a query and a key, in one layer and head
     # Of this run's rows: those that read some tokens sparsely, those that read all exactly and
     # share much of their prompt with others, and the rest.
     rows_read_sparse: int = 0
@@ -87,6 +89,8 @@ def merge_stats(parts: list[Stats]) -> Stats:
     merged.output_tokens_per_s = timed_tokens / (merged.elapsed_s or 1)
     reads = sum(part.kv_read_fraction * part.dense_reads for part in parts)
     merged.kv_read_fraction = reads / merged.dense_reads if merged.dense_reads else 1.0
+    pairs = sum(part.prefill_read_fraction * part.prefill_pairs for part in parts)
+    merged.prefill_read_fraction = pairs / merged.prefill_pairs if merged.prefill_pairs else 1.0
     accepted = judged = 0.0
     for part in parts:
         own = ((part.tokens_per_round or 1) - 1) * part.draft_rounds

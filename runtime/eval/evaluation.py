@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..config.options import Options, check_eviction_flags, check_one_precision
+from ..config.options import Options, check_flags_apply, check_one_precision
+from ..engine.stats import merge_stats
 from ..errors import SetupError, refuse_repeated_names
 from ..io.formats.tables import require
 from ..io.writing import check_writable
@@ -19,7 +20,7 @@ def resolve_modes(presets: list[str], settings: dict[str, Any]) -> list[Options]
     if len(presets) < 2:
         return [Options.for_job(presets[0] if presets else None, settings)]
     modes = [Options.resolve(preset, settings) for preset in presets]
-    check_eviction_flags(modes, settings)
+    check_flags_apply(modes, settings)
     check_one_precision(modes)
     refuse_repeated_names([options.name for options in modes], "modes", "rename one's file")
     return modes
@@ -87,5 +88,6 @@ class Evaluation:
             elapsed_s=sum(call.elapsed_s for call in model.calls),
             output_tokens=sum(call.output_tokens for call in model.calls),
             sparse_tokens=sum(call.sparse_tokens for call in model.calls),
+            prefill_read_fraction=merge_stats(model.calls or [stats]).prefill_read_fraction,
             harness=dict(output),
         )

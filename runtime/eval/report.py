@@ -19,6 +19,7 @@ class Outcome(NamedTuple):
     elapsed_s: float  # in the engine
     output_tokens: int
     sparse_tokens: int  # decoded from a part of the cache
+    prefill_read_fraction: float
     harness: dict[str, Any]  # what `simple_evaluate` returned
 
 

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from ..config.options import Options
-from ..config.settings import Placement, Sampling
+from ..config.settings import Placement, Prefill, Sampling
 from .source import Source
 
 if TYPE_CHECKING:
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 Identity = dict[str, Any]
 FORMAT_1 = {"began_in_format": 1}  # stays with such a job when its files are written anew
+# In the identity of an `auto` job that decides from its rows' tools and the like, if any has them.
+PREAMBLES = "counts_preambles"
 
 
 def identify(source: Source, outline: "Outline", fingerprint: str, options: Options) -> Identity:
@@ -33,6 +35,8 @@ def identify(source: Source, outline: "Outline", fingerprint: str, options: Opti
         "dtype": str(outline.dtype).removeprefix("torch."),
         **options.placement.precision,
         "mode": options.mode,
+        "sparse_prefill": options.prefill.sparse_prefill,
+        "prefill_density": options.prefill.prefill_density,
         **options.tuning,
         **({"breakeven": options.breakeven} if options.breakeven else {}),
         **asdict(options.sampling_over(outline.generation_config)),
@@ -40,6 +44,9 @@ def identify(source: Source, outline: "Outline", fingerprint: str, options: Opti
     max_len = options.capacity.max_model_len or outline.config.context
     if factors := outline.config.longrope_factors(max_len):
         identity["longrope_factors"] = factors
+    # Only under `auto` does the plan decide any output.
+    if source.has_preambles and options.mode == "auto":
+        identity[PREAMBLES] = True
     if identity["date"] is None:
         del identity["date"]
     return msgspec.json.decode(msgspec.json.encode(identity))
@@ -55,5 +62,6 @@ def changed_settings(stored: Identity, identity: Identity) -> dict[str, Any]:
     # A job that says nothing of FP8, of a shard or of a newer option was run without it.
     usual = {name: value for name, value in asdict(Sampling()).items() if name != "date"}
     unset = {"shard": None, "template": None, "hf_overrides": {}, "lora": {}}
+    unset |= {"sparse_prefill": Prefill().sparse_prefill, "prefill_density": None}
     stored = usual | Placement().precision | unset | stored
     return {name: value for name, value in stored.items() if identity.get(name, value) != value}

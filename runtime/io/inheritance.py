@@ -10,13 +10,11 @@ from msgspec.structs import replace
 from ..config.options import Options
 from ..config.settings import W8A8, Breakeven
 from .destination import Destination
-from .identity import FORMAT_1, Identity, began_in_format_1, changed_settings
+from .identity import FORMAT_1, PREAMBLES, Identity, began_in_format_1, changed_settings
 from .names import PROGRESS, STATS, read_stats
 from .records import read_header
 
 MOST_HEADER_BYTES = 1 << 24  # another program's `.partial` may have no line end
-# In the identity of an `auto` job that decides from its rows' tools and the like, if any has them.
-PREAMBLES = "counts_preambles"
 
 
 def inherit(

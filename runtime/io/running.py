@@ -28,8 +28,8 @@ from ..requests.rows import Request, Result, is_cut_off, output_tokens
 from .batch_api import first_failure
 from .destination import Destination
 from .forms import Form, input_line
-from .identity import Identity, began_in_format_1, identify
-from .inheritance import PREAMBLES, inherit
+from .identity import PREAMBLES, Identity, began_in_format_1, identify
+from .inheritance import inherit
 from .job import Job, Observer, Outcome, Status
 from .json_lines import encode
 from .records import Lengths, MaxLens, Record, lengths_for
@@ -65,7 +65,7 @@ def load_and_run(job: Job, source: Source, destination: Destination, observer: O
         options = settle_mode(job.options, outline)
         options = settle_precision(options, outline, cluster.has_fp8_units if cluster else None)
         max_len = check_options(outline, options).mode.max_len
-        identify_with = partial(_identify, source, outline, _fingerprint(outline))
+        identify_with = partial(identify, source, outline, _fingerprint(outline))
         options, identity = inherit(options, destination, identify_with)
         identity.setdefault("date", _date_of(job, destination, identity))
         options = _with_date(options, identity["date"])
@@ -168,13 +168,6 @@ def run_file(
 def _cluster(job: Job) -> AbstractContextManager[Cluster | None]:
     is_alone = job.replicas == 1 and job.ray_address is None
     return nullcontext() if is_alone else Cluster(job.ray_address, job.replicas)
-
-
-def _identify(source: Source, outline: Outline, fingerprint: str, options: Options) -> Identity:
-    """Only under `auto` does the plan decide any output."""
-    identity = identify(source, outline, fingerprint, options)
-    is_decisive = source.has_preambles and options.mode == "auto"
-    return identity | {PREAMBLES: True} if is_decisive else identity
 
 
 def _fingerprint(outline: Outline) -> str:

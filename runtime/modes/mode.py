@@ -24,6 +24,7 @@ class Mode:
     rewind = 0  # the most tokens that a sequence goes back over
     sparse_from = MOST_TOKENS  # no shorter row reads sparsely
     upkeep_every = 1  # steps between the back end's rounds of timed work
+    against_sparse_prefill: str | None = None  # why the two cannot be combined
     warning: str | None = None  # given when the engine starts
 
     def __init__(self, options: Options, outline: Outline, limits: Limits, max_len: int) -> None:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from ...models.config import DecoderConfig
 from ...models.model import Outline
 from ..config.options import Options
 from ..errors import SetupError, log
@@ -34,6 +35,8 @@ def build_mode(options: Options, outline: Outline, limits: Limits, max_len: int)
 def settle_mode(options: Options, outline: Outline) -> Options:
     """With what follows from the whole model. One with an indexer runs only as it was trained."""
     config = outline.config
+    if options.prefill.is_sparse:
+        _check_sparse_prefill(options, config)
     if not config.top_tokens or options.mode == "dense":
         if options.mode == "auto" and not options.breakeven:
             costs = breakeven_of(outline, options.placement.kv_cache_dtype)
@@ -47,6 +50,20 @@ def settle_mode(options: Options, outline: Outline) -> Options:
         f"{options.mode} mode cannot run on this model: its own trained indexer already picks the "
         f"{config.top_tokens:,} tokens that a query reads; name no mode, or --dense"
     )
+
+
+def _check_sparse_prefill(options: Options, config: DecoderConfig) -> None:
+    if cause := MODES[options.mode].against_sparse_prefill:
+        raise SetupError(f"{options.mode} mode cannot prefill sparsely: {cause}")
+    if config.top_tokens:
+        cause = "its own trained indexer already picks the tokens that a query reads"
+    elif all(mixer.cache.window for mixer in config.mixers):
+        cause = "none of its layers attends to the whole prompt"
+    if cause:
+        raise SetupError(
+            f"this model cannot prefill sparsely: {cause}; "
+            "run it without --sparse-prefill or --preset fast"
+        )
 
 
 def settle_modes(modes: list[Options], outline: Outline) -> list[Options]:

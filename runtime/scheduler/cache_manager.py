@@ -203,11 +203,13 @@ class CacheManager:
         return sequence.shares_pages and (self.prefix_caching or bool(sequence.kin))
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
-        """Names a page by its tokens, all before them, and the adapter that reads them."""
+        """Names a page by its tokens, all before them, the adapter, and how they are prefilled."""
         digests, root = sequence.digests, b"" if self.prefix_caching else sequence.kin
         while len(digests) <= index:
             start = len(digests) * self.page_size
             tokens = array("i", sequence.tokens[start : start + self.page_size])
+            if (sparse := sequence.sparse_prompt - start) > 0:
+                tokens.append(min(sparse, self.page_size))
             before = digests[-1] if digests else sequence.adapter.to_bytes(4) + root
             digests.append(blake2b(before + tokens.tobytes(), digest_size=16).digest())
         return digests[index]

@@ -73,6 +73,8 @@ class Plan:
     scored: list[tuple[int, int]] = field(default_factory=list)
     scores_top: int = 0  # the most top logprobs that one of them wants
     states: list[tuple[int, int]] = field(default_factory=list)  # that each span reads and writes
+    # A place in `spans`, and how many of that span's first tokens are prefilled sparsely.
+    sparse_prefills: list[tuple[int, int]] = field(default_factory=list)
     is_replayable: bool = True  # its device work depends on its shape alone
     # To be done before the spans:
     admitted: list[Admission] = field(default_factory=list)

@@ -8,6 +8,7 @@ from .cache_manager import CacheManager, Prefix
 from .plan import SCRATCH_SLOT, Admission, Plan, Read, Span
 from .policy import Policy
 from .sequence import Sequence
+from .sparse_prefill import SparsePrefill
 from .tally import Tally
 
 # Within each run of this many arrivals, the longest answers start first. Neighbours that share a
@@ -21,6 +22,7 @@ class Limits:
     step_tokens: int
     # A step of this many tokens takes little longer than reading the weights does; 0 if none does.
     riding_tokens: int = 0
+    sparse_prefill: SparsePrefill | None = None
 
 
 @dataclass(slots=True)
@@ -30,6 +32,7 @@ class Step:
     budget: int  # tokens that may still be added
     prefills: bool = False
     scorers: list[Sequence] = field(default_factory=list)  # for each of the plan's `scored`
+    sparse_pairs: int = 0  # of a query and a key, that its sparse prefills choose among
 
 
 class Scheduler:
@@ -62,6 +65,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """The cache must be able to hold it alone."""
         self.policy.adopt(sequence)
+        if rule := self._limits.sparse_prefill:
+            sequence.sparse_prompt = rule.sparse_tokens(sequence.prompt)
         rank = self._arrivals // LOOK_AHEAD, sequence.prompt - sequence.limit, self._arrivals
         group = sequence.outlook.group
         if group is None or group != self._group or rank[0] != self._group_rank[0]:
@@ -168,10 +173,20 @@ class Scheduler:
                 span = self.policy.next_span(sequence, slot, step.budget)
                 if span.length > step.budget:
                     return False
+                if not (span := self._in_whole_blocks(step, sequence, span)).length:
+                    return False
                 if not self.cache.grow(sequence, span.start + span.length, step.plan):
                     span = self.policy.next_span(sequence, slot, sequence.room - span.start)
                 self._commit(step, sequence, span)
         return step.budget > 0
+
+    def _in_whole_blocks(self, step: Step, sequence: Sequence, span: Span) -> Span:
+        """A span that is cut ends the step. A row behind it may be waiting for its prefix."""
+        if (rule := self._limits.sparse_prefill) is None:
+            return span
+        if (whole := rule.cut(span, sequence.sparse_prompt)).length < span.length:
+            step.budget = whole.length
+        return whole
 
     def _admit(self, step: Step) -> None:
         while self._waiting and self._free_slots and step.budget:
@@ -242,6 +257,11 @@ class Scheduler:
         self.tally.count(sequence, span)
         if sequence.prompt_logprobs is not None:
             span = self._score(step, sequence, span)
+        if span.start < sequence.sparse_prompt and (rule := self._limits.sparse_prefill):
+            sparse_end = min(end, sequence.sparse_prompt)
+            plan.sparse_prefills.append((len(plan.spans), sparse_end - span.start))
+            plan.is_replayable = False
+            step.sparse_pairs += rule.pairs(span.start, sparse_end)
         plan.spans.append(span)
         plan.tokens += sequence.inputs(span.start, end)
         step.budget -= span.length

@@ -29,10 +29,11 @@ class Sequence:
     counts_hits: bool = True  # false if its prompt has been counted already
     outlook: Outlook = field(default_factory=Outlook)
     first_sparse: int = 2**31  # the first position that it may read sparsely
+    sparse_prompt: int = 0  # the first tokens, which are prefilled sparsely
     prompt: int = field(init=False)
     known: int = field(init=False)  # tokens, with drafts and one still on the device
     computed: int = 0  # tokens whose keys and values have been cached
-    exact: int = 0  # tokens whose keys and values are what dense attention would have written
+    exact: int = 0  # tokens whose keys and values are what a prefill would have written
     summarized: int = 0  # blocks whose summaries are up to date
     drafted: int = 0  # the last known tokens, which no dense pass has confirmed
     drafts: list[int] = field(default_factory=list)  # those of them that have come back

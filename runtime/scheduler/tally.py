@@ -44,6 +44,8 @@ class Tally:
         self._summary_share = summary_share
         self._reads = 0.0
         self.dense_reads = 0  # what dense decoding would have read
+        self.prefill_pairs = 0  # of a query and a key, in one full layer and head of dense prefill
+        self._skipped_pairs = 0.0
         self.cached_prompt_tokens = 0
         self.preemptions = 0
         self.rectifications = 0
@@ -63,6 +65,10 @@ class Tally:
     def read_fraction(self) -> float:
         return self._reads / self.dense_reads if self.dense_reads else 1.0
 
+    @property
+    def prefill_read_fraction(self) -> float:
+        return 1 - self._skipped_pairs / self.prefill_pairs if self.prefill_pairs else 1.0
+
     def count(self, sequence: Sequence, span: Span) -> None:
         """Call before the span is applied. Prefill and recomputation are not decoding."""
         layers = self._layers if span.samples else self._writers  # the others serve only logits
@@ -70,6 +76,9 @@ class Tally:
         self.passes += span.samples
         if (held := span.start + span.length - span.evicted) > self.peak_row_tokens:
             self.peak_row_tokens = held
+        if span.start < sequence.prompt:
+            end = min(span.start + span.length, sequence.prompt)
+            self.prefill_pairs += (end - span.start) * (span.start + end + 1) // 2
         if span.start < sequence.computed:
             self.rectifications += not span.drafts
             self._reads += reads
@@ -86,6 +95,10 @@ class Tally:
                 self.blocks_skipped += skipped
                 saved = skipped - summarized * self._summary_share
                 self._reads -= saved * self._block_size * layers.full
+
+    def count_sparse_prefill(self, pairs: int, skipped_blocks: int, blocks: int) -> None:
+        """Only the device knows how many blocks a step skipped."""
+        self._skipped_pairs += pairs * skipped_blocks / max(blocks, 1)
 
     def count_round(self, check: Span, accepted: int) -> None:
         self.rounds += 1

@@ -81,6 +81,8 @@ class Packer:
         is_short = (lengths <= SHORT_PASS_TOKENS) & (entries - lengths >= SHORT_PASS_PREFIX)
         # `extend` gives the last layer's output for one row only, and a check needs them all.
         is_short = is_short & ~is_single | (self._checks > 0)
+        if plan.sparse_prefills:
+            is_short[[span for span, _ in plan.sparse_prefills]] = False
         self._members = {
             "dense": (is_full & is_single).nonzero()[0],
             "sparse": (~is_full).nonzero()[0],

@@ -34,6 +34,7 @@ class Sampled(NamedTuple):
     prompt_reports: NDArray[np.float32]  # on each of the plan's `scored`
     finished_at: float  # by time.perf_counter
     upkeep_s: float  # of the device's time, on what the back ends timed before the spans
+    skipped_blocks: list[int]  # by sparse prefill, and out of how many; empty without it
 
 
 @dataclass(slots=True)
@@ -45,6 +46,7 @@ class PendingStep:
     tokens: Tensor
     reports: Tensor = NO_REPORTS
     prompt_reports: Tensor = NO_REPORTS
+    skipped_blocks: Tensor = NO_REPORTS
     variants: list[str] = field(default_factory=list)
     wait: Callable[[], float] | None = None
     upkeep: list[Callable[[], float]] = field(default_factory=list)  # each tells its seconds
@@ -91,6 +93,7 @@ class Runner:
         self._staging = cycle(
             [(ints(len(self._inputs), True), ints(largest.logits, True)) for _ in range(2)]
         )
+        self._skipped_blocks: Tensor | None = None  # of the last step launched
         self.stream = Queued(device) if is_cuda else Immediate()
 
     @torch.inference_mode()
@@ -110,8 +113,13 @@ class Runner:
 
         with self.stream.active():
             self._update_tables(plan)
+            if plan.sparse_prefills:
+                self._skipped_blocks = self._inputs.new_zeros(2, dtype=torch.int64)
+            else:
+                self._skipped_blocks = None
+            step = HostStep(packer, shape, is_padded, timed, pending.variants, self._skipped_blocks)
             for backend in filter(None, (*self._stacks, self.recurrent)):
-                backend.prepare(HostStep(packer, shape, is_padded, timed, pending.variants))
+                backend.prepare(step)
             size = packed_size(shape, len(self._stacks))
             self._inputs[:size].copy_(inputs[:size], non_blocking=True)
             if plan.scored:
@@ -142,7 +150,8 @@ class Runner:
         assert pending.wait, "a guided step gets its masks before it is collected"
         finished_at, upkeep_s = pending.wait(), sum(seconds() for seconds in pending.upkeep)
         reports = pending.reports.numpy(), pending.prompt_reports.numpy()
-        return Sampled(pending.tokens.tolist(), *reports, finished_at, upkeep_s)
+        skipped = pending.skipped_blocks.tolist()
+        return Sampled(pending.tokens.tolist(), *reports, finished_at, upkeep_s, skipped)
 
     @torch.inference_mode()
     def fill_cache(self) -> None:
@@ -170,6 +179,8 @@ class Runner:
         pending.tokens.copy_(self._sampled[:rows], non_blocking=True)
         if pending.shape.logprobs:
             pending.reports = download(self._sampler.reports[:rows])
+        if self._skipped_blocks is not None:
+            pending.skipped_blocks = download(self._skipped_blocks)
         pending.wait = self.stream.mark()
 
     def _update_tables(self, plan: Plan) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from sparsegen.runtime.config.settings import Breakeven, Sampling
 from sparsegen.runtime.io import identity, parsing, running
+from sparsegen.runtime.io.inheritance import _without_preambles
 from sparsegen.runtime.io.inputs import Input, open_reader
 from sparsegen.runtime.io.planning import Planner
 from sparsegen.runtime.io.reading import Reading
@@ -121,7 +122,7 @@ def test_a_job_that_passed_over_tools_goes_on_so(run, interrupted, tmp_path, mon
 
     monkeypatch.setattr(Source, "plan", noted_plan)
     with monkeypatch.context() as patch:
-        patch.setattr(running, "_identify", identity.identify)
+        patch.setattr(running, "identify", lambda *job: _without_preambles(identity.identify(*job)))
         interrupted(*shard(0))
     for number in range(2):  # a resume, and then a new shard beside it
         run(*shard(number))

@@ -16,6 +16,7 @@ from sparsegen.runtime.scheduler.plan import Draw, Read
 from sparsegen.runtime.scheduler.policy import Policy as Dense
 from sparsegen.runtime.scheduler.scheduler import Limits
 from sparsegen.runtime.scheduler.sequence import Sequence
+from sparsegen.runtime.scheduler.sparse_prefill import SparsePrefill
 from sparsegen.runtime.scheduler.tally import Tally
 from support.fake_device import BLOCK, PROMPTS, WINDOWS, least_pages, manager, simulate
 
@@ -38,6 +39,10 @@ def lossless(step_tokens=1000, **changes):
 POLICIES = st.just(Dense()) | st.builds(
     rectified, rectify_every=st.sampled_from([0, 1, 5, 8]), sparse_from=st.sampled_from([0, 27])
 )
+SLOTS, RIDING = st.integers(1, 8), st.sampled_from([0, 6])
+LIMITS = st.builds(Limits, SLOTS, st.sampled_from([1, 7, 100]), RIDING) | st.builds(
+    Limits, SLOTS, st.sampled_from([BLOCK, 7, 100]), RIDING, st.just(SparsePrefill(15, BLOCK))
+)
 
 
 @settings(max_examples=250)
@@ -46,9 +51,7 @@ POLICIES = st.just(Dense()) | st.builds(
     rows=st.lists(st.tuples(PROMPTS, st.integers(1, 40)), min_size=1, max_size=8),
     spare_pages=st.integers(0, 8),
     windows=WINDOWS,
-    limits=st.builds(
-        Limits, st.integers(1, 8), st.sampled_from([1, 7, 100]), st.sampled_from([0, 6])
-    ),
+    limits=LIMITS,
     prefix_caching=st.booleans(),
     state_pages=STATE_PAGES,
 )
@@ -58,7 +61,15 @@ def test_every_row_ends_as_it_would_alone(
     model = {"windows": windows, "state_pages": state_pages}
     pages = least_pages(policy, rows, **model) + spare_pages * (1 + state_pages)
     together, _, _ = simulate(policy, rows, pages, limits, prefix_caching, **model)
-    assert together == [simulate(policy, [row], **model)[0][0] for row in rows]
+    ample = dataclasses.replace(limits, step_tokens=1000)
+    assert together == [simulate(policy, [row], limits=ample, **model)[0][0] for row in rows]
+
+
+def test_a_cut_sparse_prefill_ends_the_step_so_its_prefix_is_computed_once():
+    limits = Limits(8, 23, sparse_prefill=SparsePrefill(20, BLOCK))
+    _, tally, plans = simulate(Dense(), [([1] * 50, 2), ([1] * 58, 2)], limits=limits, stop=None)
+    assert [plan.sparse_prefills for plan in plans[:3]] == [[(0, 20)], [(0, 20)], [(0, 4), (1, 12)]]
+    assert tally.cached_prompt_tokens == 40  # the first row's next page is partly dense
 
 
 @settings(max_examples=250)

@@ -1,13 +1,11 @@
 """`--sparse` and `--preset resa`, from file to file, against an independent decoder."""
 
-import shutil
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
 
-from support.checkpoints import edit_json, oracle, oracle_logits
+from support.checkpoints import oracle, oracle_logits
 from support.command import gen, read_rows, write_rows
 from support.engines import prompts
 from support.sparse_oracle import RESA, Method, SparseOracle
@@ -30,19 +28,6 @@ VARIANTS = {
     "4-bits": {"key_bits": 4, "scale_tokens": 32, "sink_blocks": 2, "local_blocks": 1},
     "1-bit-unrectified": {"key_bits": 1, "scale_tokens": 128, "rectify_every": 0},
 }
-
-
-@pytest.fixture(scope="module")
-def long_model(tiny, tmp_path_factory):
-    """A tiny checkpoint whose context is long enough for the shipped settings to skip blocks."""
-
-    @cache
-    def lengthened(name):
-        folder = shutil.copytree(tiny(name), tmp_path_factory.mktemp(name) / "model")
-        edit_json(folder / "config.json", max_position_embeddings=4096)
-        return folder
-
-    return lengthened
 
 
 def generate(folder, model, target, flags, settings, rows):

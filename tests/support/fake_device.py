@@ -108,7 +108,7 @@ class FakeDevice:
                     self.summaries[first] = self.block(group, slot, index)
         self.queries |= {admission.slot: [] for admission in plan.admitted}
 
-    def feed(self, span, position, token, is_over_host):
+    def feed(self, span, position, token, is_over_host, is_sparse_prefill):
         """Returns the token's entry, whether it is exact, and a hash of the text that it saw."""
         seen = []
         for group, window in enumerate(self.windows):
@@ -117,13 +117,13 @@ class FakeDevice:
             else:
                 hosted = tuple(self.host[group][: span.evicted]) if is_over_host else ()
                 seen.append(hosted + self.read(group, span.slot, range(position - span.evicted)))
-        entry = hash((token, span.kept_blocks, *seen))
+        entry = hash((token, span.kept_blocks, is_sparse_prefill, *seen))
         is_exact = span.read is Read.FULL and all(exact for own in seen for *_, exact in own)
         for group, window in enumerate(self.windows):
             index = position if window else position - span.evicted
             self.entries[self.place(group, span.slot, index)] = (
                 hash((entry, group)),
-                token,
+                (token, is_sparse_prefill),
                 is_exact,
             )
         return entry, is_exact, hash((token, *(fed for own in seen for _, fed, _ in own)))
@@ -140,10 +140,14 @@ class FakeDevice:
                     assert summary == self.block(group, span.slot, index)
             is_over_host = any(chore.span == number for chore in chores(plan, OverHost))
             state, fed = plan.states and first_states[number], []
+            sparse_end = span.start + dict(plan.sparse_prefills).get(number, 0)
+            assert sparse_end == span.start or span.start % BLOCK == sparse_end % BLOCK == 0
             for position in range(span.start, span.start + span.length):
                 token = next(tokens)
                 token = self.last[span.slot] if token == PENDING else token
-                entry, is_exact, text = self.feed(span, position, token, is_over_host)
+                entry, is_exact, text = self.feed(
+                    span, position, token, is_over_host, position < sparse_end
+                )
                 self.queries[span.slot].append(entry)
                 if plan.states:
                     fed.append((is_exact, token))

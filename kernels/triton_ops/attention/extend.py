@@ -254,26 +254,13 @@ def _attend_tile(
     lines = None
     if mask is not None:
         lines = mask + tl.load(mask_starts + sequence) + tokens.to(tl.int64) * kv_len
-    softmax = empty_softmax(ROWS, geo)
-
-    # Tiles that every row sees whole need no mask. The others hold the rows' own tokens.
     clear = first
     if WINDOW == 0 and mask is None:
         clear = tl.maximum(first, tl.minimum((earliest if CAUSAL else kv_len) // KEYS, stop))
-    softmax = _absorb_masked(
-        softmax, queries, cache, clear, stop, last_seen, lines, live, scale, WINDOW, KEYS, geo
-    )
-    # Were the loop allowed to be empty, ptxas would wait for each matrix instruction in turn.
-    if WINDOW == 0 and mask is None and first < clear:
-        for step in range(first, clear):
-            softmax = absorb_whole(
-                softmax, queries, cache, k_tiles, v_tiles, step * KEYS, scale, HOLD_PEAK, KEYS, geo
-            )
-    if HOLD_PEAK and tl.max(softmax[1], 0) > MOST_WEIGHT:
-        softmax = empty_softmax(ROWS, geo)
-        softmax = _absorb_masked(
-            softmax, queries, cache, first, stop, last_seen, lines, live, scale, WINDOW, KEYS, geo
-        )
+    softmax = absorb_tiles(
+        queries, cache, k_tiles, v_tiles, first, clear, stop, last_seen, lines, live, scale,
+        WINDOW, HOLD_PEAK, KEYS, geo,
+    )  # fmt: skip
 
     output, log_sum = finish(softmax, geo)
     if sinks is not None:
@@ -282,6 +269,46 @@ def _attend_tile(
         q_rows = (sequence * longest * HEADS + own_rows).to(tl.int64) * splits + split
         tl.store(log_sums + q_rows, log_sum, live)
     store_rows(out + q_rows * geo.value_dim, live, output, geo.value_dim)
+
+
+@triton.jit
+def absorb_tiles(
+    queries: tl.tuple,
+    cache: tl.tuple,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
+    first: tl.tensor,
+    clear: tl.tensor,
+    stop: tl.tensor,
+    last_seen: tl.tensor,
+    lines: tl.tensor,
+    live: tl.tensor,
+    scale: tl.tensor,
+    WINDOW: tl.constexpr,
+    HOLD_PEAK: tl.constexpr,
+    KEYS: tl.constexpr,
+    geo: tl.constexpr,
+) -> tl.tuple:
+    """The softmax over the tiles of keys from `first` to `stop`.
+
+    Every row sees those before `clear` whole, so they need no mask. The others hold its own token.
+    """
+    softmax = empty_softmax(live.shape[0], geo)
+    softmax = _absorb_masked(
+        softmax, queries, cache, clear, stop, last_seen, lines, live, scale, WINDOW, KEYS, geo
+    )
+    # Were the loop allowed to be empty, ptxas would wait for each matrix instruction in turn.
+    if WINDOW == 0 and lines is None and first < clear:
+        for step in range(first, clear):
+            softmax = absorb_whole(
+                softmax, queries, cache, k_tiles, v_tiles, step * KEYS, scale, HOLD_PEAK, KEYS, geo
+            )
+    if HOLD_PEAK and tl.max(softmax[1], 0) > MOST_WEIGHT:
+        softmax = empty_softmax(live.shape[0], geo)
+        softmax = _absorb_masked(
+            softmax, queries, cache, first, stop, last_seen, lines, live, scale, WINDOW, KEYS, geo
+        )
+    return softmax
 
 
 @triton.jit

@@ -104,6 +104,14 @@ def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: int) -> A
     return AttentionTiles(128, 64, warps=8, stages=2, resident=2, bulk_copy=True, registers=128)
 
 
+def estimate_tiles(geo: Geometry, element_bytes: int, card: Card) -> AttentionTiles:
+    """For sparse prefill's estimate, which reads no values and holds no outputs."""
+    tiles = extend_tiles(geo, element_bytes, card, short=0)
+    if tiles.bulk_copy:
+        return AttentionTiles(128, keys=64, warps=4, stages=3, resident=2, bulk_copy=True)
+    return tiles if tiles.keys == 64 else replace(tiles, stages=1)
+
+
 def prefix_tiles(geo: Geometry, element_bytes: int, card: Card) -> AttentionTiles:
     """A shared prefix is whole pages, so a tile of keys must divide a page."""
     if _is_latent(geo, element_bytes, card):

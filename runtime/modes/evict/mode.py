@@ -20,6 +20,8 @@ from .scheduler import BudgetScheduler
 
 
 class EvictMode(Mode):
+    against_sparse_prefill = "it moves the entries that the blocks are made of"
+
     def __init__(self, options: Options, outline: Outline, limits: Limits, max_len: int) -> None:
         super().__init__(options, outline, limits, max_len)
         if any(spec.state for spec in self.entries):

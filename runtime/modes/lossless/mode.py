@@ -32,6 +32,8 @@ PACES = {
 
 
 class LosslessMode(SparseMode):
+    against_sparse_prefill = "its results would no longer be those of --dense"
+
     def __init__(self, options: Options, outline: Outline, limits: Limits, max_len: int) -> None:
         super().__init__(options, outline, limits, max_len)
         asked = self.sparsity.draft_tokens

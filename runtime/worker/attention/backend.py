@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ....kernels.backend import Kernels
-from ....kernels.layout import Queries
+from ....kernels.layout import PagedKV, Queries
 from ....models.batch import Query
 from ....models.layers.attention import Attention
 from ..cache import GroupCache
@@ -27,6 +27,8 @@ class HostStep(NamedTuple):
     is_replayable: bool  # so what `forward` launches depends on the shape and the variants alone
     timed: Callable[[Callable[[], None]], None]  # runs device work that counts as the mode's upkeep
     variants: list[str]  # a back end names here any other course that `forward` will take
+    # [2] int64, in a step with sparse prefill: it adds the blocks skipped, and out of how many
+    skipped_blocks: Tensor | None = None
 
 
 class Spans(NamedTuple):
@@ -59,6 +61,12 @@ class AttentionBackend(ABC):
     def forward(self, layer: Attention, query: Query, spans: Spans) -> Tensor:
         """[T, Hq, Dv], with anything in the rows of no span. It never waits for the device."""
 
+    def extend(
+        self, layer: Attention, q: Tensor, kv: PagedKV, queries: Queries, out: Tensor
+    ) -> None:
+        """Serves long spans over `kv`, which may be a copy that a back end above has made."""
+        self.kernels.extend(q, kv, queries, out, window=self.cache.window, **layer.softmax)
+
 
 class StackedBackend(AttentionBackend):
     def __init__(self, below: AttentionBackend) -> None:
@@ -71,3 +79,8 @@ class StackedBackend(AttentionBackend):
 
     def observe(self, layer: Attention, query: Query) -> None:
         self.below.observe(layer, query)
+
+    def extend(
+        self, layer: Attention, q: Tensor, kv: PagedKV, queries: Queries, out: Tensor
+    ) -> None:
+        self.below.extend(layer, q, kv, queries, out)

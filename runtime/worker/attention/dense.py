@@ -18,7 +18,7 @@ class DenseBackend(AttentionBackend):
             last_tokens = replace(spans.extend, first_rows=spans.extend_ends)
             kernels.decode(q, kv, last_tokens, out, window=window, **softmax)
         elif spans.extend:
-            kernels.extend(q, kv, spans.extend, out, window=window, **softmax)
+            self.extend(layer, q, kv, spans.extend, out)
         if spans.short:
             kernels.short_pass(q, kv, spans.short, out, window=window, **softmax)
         for single_tokens in filter(None, (spans.dense, spans.sparse)):

@@ -61,7 +61,7 @@ class LatentBackend(StackedBackend):
             for heads, out in zip(slices, outs, strict=True):
                 own, expanded = q[:, heads].contiguous(), layer.expand(rows, heads)
                 copy = PagedKV(*expanded, bundle.table)
-                self.kernels.extend(own, copy, bundle.queries, out, **layer.softmax)
+                self.extend(layer, own, copy, bundle.queries, out)
         return torch.cat(outs.unbind(), 1)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ....models.decoder import Decoder
 from ....models.spec import LatentAttentionSpec
+from ...config.options import Options
 from ...scheduler.scheduler import Limits
 from ..cache import GroupCache
 from ..cache_layout import CacheLayout
@@ -14,6 +15,7 @@ from .dense import DenseBackend
 from .indexed import IndexedBackend, scoring_bytes
 from .latent import LatentBackend, expanded_channels
 from .shared_prefix import SharedPrefixBackend
+from .sparse_prefill import SparsePrefillBackend, choice_bytes
 from .unpacked import UnpackedBackend
 
 Stacker = Callable[[AttentionBackend], AttentionBackend]
@@ -31,7 +33,7 @@ class Additions(NamedTuple):
 
 
 def build_stack(
-    decoder: Decoder, cache: GroupCache, additions: Additions, limits: Limits, shares_prefixes: bool
+    decoder: Decoder, cache: GroupCache, additions: Additions, limits: Limits, options: Options
 ) -> AttentionBackend:
     mixer = decoder.config.mixers[cache.layers[0]]
     is_latent = isinstance(mixer, LatentAttentionSpec)
@@ -41,9 +43,11 @@ def build_stack(
         stack = IndexedBackend(decoder.kernels, cache, mixer.top_tokens)
     else:
         stack = DenseBackend(decoder.kernels, cache)
+    if limits.sparse_prefill and not cache.window:
+        stack = SparsePrefillBackend(stack, options.prefill)
     if "k_scales" in cache.tensors and not is_latent:
         stack = UnpackedBackend(stack)
-    if shares_prefixes and not (cache.window or mixer.top_tokens):
+    if options.capacity.prefix_caching and not (cache.window or mixer.top_tokens):
         stack = SharedPrefixBackend(stack, decoder.empty(0, mixer.heads, 0), limits)
     stack = additions.reader(stack)
     if is_latent:
@@ -51,7 +55,7 @@ def build_stack(
     return additions.top(stack)
 
 
-def stack_bytes(decoder: Decoder, layout: CacheLayout, max_len: int) -> int:
+def stack_bytes(decoder: Decoder, layout: CacheLayout, limits: Limits, max_len: int) -> int:
     """A bound on what those back ends hold during a layer."""
 
     def held(layer: int) -> int:
@@ -65,4 +69,6 @@ def stack_bytes(decoder: Decoder, layout: CacheLayout, max_len: int) -> int:
             return 0
         return bundle_bytes(channels, max_len, decoder.dtype.itemsize)
 
-    return max(held(group.layers[0]) for group in layout.groups)
+    heads = max(mixer.heads for mixer in decoder.config.mixers)
+    choice = choice_bytes(heads, limits, max_len) if limits.sparse_prefill else 0
+    return choice + max(held(group.layers[0]) for group in layout.groups)

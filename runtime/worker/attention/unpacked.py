@@ -1,7 +1,5 @@
 """Long spans over an FP8 cache, which is widened once for all their queries."""
 
-from functools import partial
-
 from torch import Tensor
 
 from ....kernels import fp8
@@ -22,9 +20,8 @@ class UnpackedBackend(StackedBackend):
             return self.below.forward(layer, query, spans)
         q, kv = query.q, self.cache.kv(layer.index)
         out = self.below.forward(layer, query, spans._replace(extend=None))
-        extend = partial(self.kernels.extend, window=self.cache.window, **layer.softmax)
         for bundle in self._bundles:
             k = fp8.cached(kv.k, kv.k_scales, bundle.pages, q.dtype)
             v = fp8.cached(kv.v, kv.v_scales, bundle.pages, q.dtype)
-            extend(q, PagedKV(k, v, bundle.table), bundle.queries, out)
+            self.extend(layer, q, PagedKV(k, v, bundle.table), bundle.queries, out)
         return out

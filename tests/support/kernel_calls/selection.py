@@ -2,6 +2,7 @@ import torch
 
 from sparsegen.kernels import triton_ops as ops
 from sparsegen.kernels.layout import KeyCodes
+from sparsegen.kernels.prefill_layout import BlockRule
 
 from .arguments import attention_arguments, ints
 
@@ -21,6 +22,24 @@ def call_blocks():
         copy = KeyCodes(own_kv.k.short(), own_kv.k.half(), bits, stretch)
         ops.encode_keys(own_kv.k[None], copy, kv.table, ints(4), ints(4), ints(4))
         ops.score_codes(own_q, own_kv, copy, queries, 1.0, 16, 1, 2)
+
+
+def prefill_sparsely(*shape, **softmax):
+    q, kv, queries, _, scale = arguments = attention_arguments(*shape)
+    rule = BlockRule(ints(32).bool(), 0.9, False, 256, ints(2).long())
+    chosen = ops.choose_key_blocks(q, kv, queries, rule, scale, softmax.get("cap"))
+    ops.sparse_extend(*arguments, chosen, **softmax)
+
+
+def call_sparse_prefill():
+    prefill_sparsely(28, 4, 128, 128, torch.bfloat16)
+
+
+def slow_sparse_prefill():
+    prefill_sparsely(16, 8, 256, 256, torch.bfloat16, cap=50.0, sinks=torch.zeros(16))
+    prefill_sparsely(16, 2, 512, 512, torch.bfloat16)
+    prefill_sparsely(8, 8, 192, 128, torch.float16)
+    prefill_sparsely(4, 2, 128, 128, torch.float32)
 
 
 def call_latent_selection():
