@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from sparsegen.kernels.layout import Queries
 from support.attention import assert_close, attention, make_case
 from support.fp8 import layered, with_fp8_cache
 from support.targets import GPU, on_both_backends
@@ -99,6 +100,21 @@ def test_top_blocks_break_ties_by_position(target, levels):
         chosen = best_blocks(scores[row, 0].tolist(), count, kept[row], 2, 1)
         expected = [pages[block // 4] * 4 + block % 4 for block in chosen]
         assert selection.blocks[row, 0, : kept[row]].tolist() == expected
+
+
+@on_both_backends
+@pytest.mark.parametrize("kept", [3, 700, 2900, 5000])
+@pytest.mark.parametrize("levels", [2, 2**20])
+def test_the_programs_that_share_one_long_row_list_it_as_one_would(target, levels, kept):
+    case = make_case(target, [5000], [1], 1, 1, 16, page_size=4)
+    queries = Queries(*(target.ints([value]) for value in (0, 1, 1, 5000)), longest=1)
+    scores = torch.randint(levels, (1, 1, case.kv.table.shape[1] * 4)).float()
+    selection = target.kernels.top_blocks(
+        scores.to(target.device), case.kv, queries, target.ints([kept]), 1, 2, 1
+    )
+    pages, chosen = case.kv.table[1].tolist(), best_blocks(scores[0, 0].tolist(), 5000, kept, 2, 1)
+    expected = [pages[block // 4] * 4 + block % 4 for block in chosen]
+    assert selection.blocks[0, 0, :kept].tolist() == expected
 
 
 @pytest.mark.gpu

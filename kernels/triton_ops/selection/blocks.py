@@ -17,6 +17,7 @@ HIGHEST = tl.constexpr(2**31 - 1)
 SCORE_TILE_ELEMENTS = 2048
 SCORE_PROGRAMS_PER_SM = 16
 USUAL_BLOCKS = 16_384  # one compiled top-k serves every context of up to this many blocks
+LISTED_BLOCKS = tl.constexpr(1024)  # that a program of the top-k compacts at once
 
 
 def channel_tile(dim: int) -> int:
@@ -84,11 +85,12 @@ def top_blocks(
     scores: [B, Hkv, W] float32; ties go to the earlier block
     kept:   [B] int32, enough for the sink and local blocks; at least one block is local
     """
-    batch, kv_heads, width = scores.shape
+    (batch, kv_heads, width), card = scores.shape, card_of(scores.device)
+    parts = min(card.multiprocessors // (batch * kv_heads), ceil_div(width, LISTED_BLOCKS.value))
     widest = max(USUAL_BLOCKS, power_of_two(width))
     blocks = torch.empty_like(scores, dtype=torch.int32)
     launch(
-        _top, (batch, kv_heads), card_of(scores.device),
+        _top, (batch, kv_heads, max(parts, 1)), card,
         scores, blocks, kv.table, kv.table.shape[1], queries.request_slots, queries.kv_lens, kept,
         sink_blocks, local_blocks,
         PER_PAGE=kv.page_size // block_size, BLOCK=block_size,
@@ -192,7 +194,7 @@ def _top(
     for size in tl.static_range(SIZES):
         if (count <= 512 << size) & (count > (256 << size if size > 0 else 0)):
             _top_of_tile(
-                scores + line, chosen + line, pages, count, wanted, sink, local,
+                scores + line, chosen + line, pages, (count, sink, local), wanted,
                 PER_PAGE, 512 << size,
             )  # fmt: skip
 
@@ -211,38 +213,66 @@ def middle_of(low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _load_ranks(scores: tl.tensor, blocks: tl.tensor, extent: tl.tuple) -> tl.tuple:
+    """The blocks' ranks, and which came from scores. Sink and local blocks outrank those."""
+    count, sink, local = extent
+    scored = (blocks >= sink) & (blocks < count - local)
+    ranks = sortable(tl.load(scores + blocks, scored, other=0.0))
+    return tl.where(scored, ranks, tl.where(blocks < count, HIGHEST, LOWEST)), scored
+
+
+@triton.jit
+def _count(marks: tl.tensor) -> tl.tensor:
+    return tl.sum(marks.to(tl.int32), 0)
+
+
+@triton.jit
 def _top_of_tile(
     scores: tl.tensor,
     chosen: tl.tensor,
     pages: tl.tensor,
-    count: tl.tensor,
+    extent: tl.tuple,
     wanted: tl.tensor,
-    sink: tl.tensor,
-    local: tl.tensor,
     PER_PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    blocks = tl.arange(0, WIDTH)
-    scored = (blocks >= sink) & (blocks < count - local)
-    keys = sortable(tl.load(scores + blocks, scored, other=0.0))
-    low = tl.min(tl.where(scored, keys, HIGHEST), 0)
-    high = tl.max(tl.where(scored, keys, LOWEST), 0)
-    keys = tl.where(scored, keys, tl.where(blocks < count, HIGHEST, LOWEST))
+    """Each of a head's programs finds the threshold for itself, and lists one part of the row."""
+    STEP: tl.constexpr = min(WIDTH, LISTED_BLOCKS)
+    count, blocks = extent[0], tl.arange(0, WIDTH)
+    part = tl.cdiv(count, STEP * tl.num_programs(2)) * STEP
+    first = tl.program_id(2) * part
+    if first < count:
+        ranks, scored = _load_ranks(scores, blocks, extent)
+        low = tl.min(tl.where(scored, ranks, HIGHEST), 0)
+        high = tl.max(tl.where(scored, ranks, LOWEST), 0)
 
-    # Bisect for the highest threshold that `wanted` keys reach; exactly that many ends it early.
-    reaching = count
-    while (low < high) & (reaching != wanted):
-        middle = middle_of(low, high)
-        at_middle = tl.sum((keys >= middle).to(tl.int32), 0)
-        enough = at_middle >= wanted
-        low = tl.where(enough, middle, low)
-        high = tl.where(enough, high, middle - 1)
-        reaching = tl.where(enough, at_middle, reaching)
+        # Bisect for the highest threshold that `wanted` ranks reach; exactly so many ends it early.
+        reaching = count
+        while (low < high) & (reaching != wanted):
+            middle = middle_of(low, high)
+            at_middle = _count(ranks >= middle)
+            enough = at_middle >= wanted
+            low = tl.where(enough, middle, low)
+            high = tl.where(enough, high, middle - 1)
+            reaching = tl.where(enough, at_middle, reaching)
 
-    picked = keys >= low
-    if reaching > wanted:
-        tied = (scored & (keys == low)).to(tl.int32)
-        picked &= (tied == 0) | (tl.cumsum(tied, 0) <= tl.sum(tied, 0) - (reaching - wanted))
-    page = tl.load(pages + blocks // PER_PAGE, picked)
-    places = tl.cumsum(picked.to(tl.int32), 0) - 1
-    tl.store(chosen + places, page * PER_PAGE + blocks % PER_PAGE, picked)
+        listed, room = 0, 0  # the blocks before this part, and the ties that may yet be taken
+        if first > 0:
+            listed = _count((ranks >= low) & (blocks < first))
+        if reaching > wanted:
+            tied = scored & (ranks == low)
+            room = _count(tied & (blocks >= first)) - (reaching - wanted)
+            listed += tl.minimum(room, 0)
+        for start in tl.range(first, tl.minimum(first + part, count), STEP, num_stages=1):
+            own = start + tl.arange(0, STEP)
+            page = tl.load(pages + own // PER_PAGE, own < count)
+            own_ranks, own_scored = _load_ranks(scores, own, extent)
+            picked = own_ranks >= low
+            if reaching > wanted:
+                own_tied = own_scored & (own_ranks == low)
+                picked &= ~own_tied | (tl.cumsum(own_tied.to(tl.int32), 0) <= room)
+                room -= _count(own_tied)
+            places = listed + tl.cumsum(picked.to(tl.int32), 0) - 1
+            tl.store(chosen + places, page * PER_PAGE + own % PER_PAGE, picked)
+            if WIDTH > STEP:
+                listed += _count(picked)
