@@ -27,6 +27,7 @@ KEPT_STATS = (  # by the start of their names
     "preemptions",
     "decode_s",
     "kv_read_fraction",
+    "prefill_read_fraction",
     "peak_running_rows",
     "rows_read_",
 )
@@ -47,6 +48,7 @@ class WholeJob(Record, kw_only=True):
     workload: str
     logprobs: int | None
     adapters: int = 0
+    prefill_density: float | None = None  # if it was fixed
     seconds: float
     output_tokens: int
 

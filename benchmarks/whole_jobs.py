@@ -131,6 +131,7 @@ def record(timing: Timing, shape: str, arguments: argparse.Namespace) -> None:
         mode=mode,
         logprobs=arguments.logprobs,
         adapters=arguments.adapters,
+        prefill_density=arguments.prefill_density,
         seconds=round(seconds, 3),
         output_tokens=tokens,
         stats=stats,
@@ -156,13 +157,15 @@ def main() -> None:
     parser.add_argument("--shape", help="in place of the workloads' own")
     parser.add_argument("--logprobs", type=int, metavar="K")
     parser.add_argument("--adapters", type=int, default=0, help="of rank 16; rows take turns")
+    parser.add_argument("--prefill-density", type=float, help="as for `gen bench`, in every mode")
     arguments = records.parse_arguments(parser, records.WHOLE_JOBS, records.WholeJob, "auto")
     by_shape = read_by_shape(arguments.workloads, arguments.shape)
     if arguments.engine == "sparsegen":
         settings = CAPACITY | {"quantization": arguments.quantization}
+        settings["prefill_density"] = arguments.prefill_density
         modes = [Options.for_job(mode, settings) for mode in arguments.modes]
-    elif arguments.adapters:
-        raise SetupError("--adapters is measured in sparsegen only")
+    elif arguments.adapters or arguments.prefill_density:
+        raise SetupError("--adapters and --prefill-density are for sparsegen only")
     elif len(by_shape) > 1:  # vLLM is sure to give the device back only when its process ends
         for workloads in by_shape.values():
             others = set(arguments.workloads) - set(workloads)
