@@ -9,7 +9,6 @@ import argparse
 import inspect
 import json
 import statistics
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,6 +18,7 @@ from sparsegen.cli.flags import DEFAULT_MODEL
 
 LICENCES = Path("/usr/share/common-licenses")
 REFERENCE_TOKENS = 320
+SHIFT_TOKENS = 8  # between the starts of a text's copies, so that they share no prefix
 TEXTS = {  # and the tokens of each that make the prompt
     "prose: GPL 3": ((LICENCES / "GPL-3").read_text(), 6500),
     "prose: GFDL 1.3": ((LICENCES / "GFDL-1.3").read_text(), 4100),
@@ -29,15 +29,22 @@ TEXTS = {  # and the tokens of each that make the prompt
 }
 
 
-def main(output: Path) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--copies", type=int, default=1, choices=range(1, 17), metavar="1..16")
+    arguments = parser.parse_args()
     tokenizer = Tokenizer.from_pretrained(DEFAULT_MODEL)
-    with output.open("w") as file:
+    with arguments.output.open("w") as file:
         for name, (text, tokens) in TEXTS.items():
-            offsets = tokenizer.encode(text).offsets
-            cut, end = offsets[tokens][0], offsets[tokens + REFERENCE_TOKENS][0]
-            row = {"id": name, "prompt": text[:cut], "reference": text[cut:end]}
-            print(json.dumps(row), file=file)
+            starts = [start for start, _ in tokenizer.encode(text).offsets]
+            for shift in range(0, arguments.copies * SHIFT_TOKENS, SHIFT_TOKENS):
+                start, cut, end = (
+                    starts[shift + n] for n in (0, tokens, tokens + REFERENCE_TOKENS)
+                )
+                row = {"id": name, "prompt": text[start:cut], "reference": text[cut:end]}
+                print(json.dumps(row), file=file)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()
