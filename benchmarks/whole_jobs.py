@@ -31,7 +31,6 @@ from sparsegen.runtime.engine.loading import load_weights, read_outline
 
 CONTEXT = 131_072
 CAPACITY = {"max_model_len": 66_000, "gpu_memory_utilization": 0.94}
-VLLM_QUANTIZATION = {"fp8-w8a8": "fp8"}  # its name for FP8 weights and activations
 
 
 @dataclass(frozen=True)
@@ -81,18 +80,9 @@ def time_sparsegen(
         del engine  # its cache makes way for the next one's
 
 
-def save_config(shape: str, folder: str) -> None:
-    from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    config = read_shape(shape, CONTEXT)
-    architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
-    config = AutoConfig.for_model(**config, architectures=architectures, dtype="bfloat16")
-    config.save_pretrained(folder)
-
-
 def time_vllm(shape: str, jobs: list[Job], quantization: str | None) -> Iterator[Timing]:
     from vllm import LLM, SamplingParams
+    from vllm_shapes import save_for_vllm
 
     def run(job: Job, batch: list[Request]) -> tuple[list[Any], float]:
         prompts = [{"prompt_token_ids": row.prompt_token_ids} for row in batch]
@@ -103,13 +93,8 @@ def time_vllm(shape: str, jobs: list[Job], quantization: str | None) -> Iterator
         return outputs, time.perf_counter() - began
 
     with tempfile.TemporaryDirectory() as folder:
-        save_config(shape, folder)
         llm = LLM(
-            folder,
-            load_format="dummy",
-            skip_tokenizer_init=True,
-            quantization=VLLM_QUANTIZATION.get(quantization, quantization),
-            **CAPACITY,
+            folder, **save_for_vllm(read_shape(shape, CONTEXT), quantization, folder), **CAPACITY
         )
         for job in jobs:
             for batch in job.warm_ups:

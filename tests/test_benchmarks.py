@@ -10,6 +10,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from sparsegen.runtime.bench.workloads import read_shape
+from sparsegen.runtime.config.settings import Placement
+from sparsegen.runtime.engine.loading import read_outline
 from support.checkpoints import GROUPED
 
 
@@ -76,6 +79,15 @@ def test_both_engines_get_the_same_rows(script, vllm_batches, monkeypatch):
     ]
     assert results[0]["stats"]["cached_prompt_tokens"] == 2 * 64
     assert results[2]["versions"]["vllm"] == "0.26.0"
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-9b", "gemma3-12b", "30b-a3b", "gpt-oss-20b"])
+def test_vllm_is_given_the_model_that_we_time(script, name):
+    shape = read_shape(name, 131_072)
+    import_module("vllm_shapes").save_for_vllm(shape, None, ".")
+    saved = json.loads(Path("config.json").read_text())
+    ours, theirs = (read_outline(name, Placement(), each).config for each in (shape, saved))
+    assert repr(theirs.layers) == repr(ours.layers)  # a Rope equals only itself
 
 
 def test_rows_take_turns_among_the_adapters(script, monkeypatch):
