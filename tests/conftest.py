@@ -18,6 +18,7 @@ if not HAS_GPU:
     from support import interpreter
 
     interpreter.speed_up()
+    interpreter.keep_broadcast_flags_boolean()
 
 # Imports leave a million objects that live for ever, and each full collection walks them all.
 gc.set_threshold(20_000)

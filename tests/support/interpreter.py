@@ -27,6 +27,21 @@ def speed_up():
     builder.options = replace(builder.options, sanitize_overflow=False)
 
 
+def keep_broadcast_flags_boolean():
+    """The interpreter gives a comparison its operands' type, and so broadcasts one as integers.
+
+    Triton 3.6 takes those as a mask, and 3.9 does not. Compiled kernels have no such fault.
+    """
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def splat_as_stored(builder, wanted, scalar):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, core.int1)
+        return splat(builder, wanted, scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat_as_stored
+
+
 class LazyTupleType(core.tuple_type):
     """Every operation makes tuples for its shapes, and hardly any asks for their types."""
 
