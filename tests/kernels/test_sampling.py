@@ -58,7 +58,7 @@ def assert_follows(tokens, exact):
 )
 def test_tokens_follow_the_exact_distribution(target, settings, varied):
     draws = 2000
-    logits = -40.0 - torch.rand(VOCABULARY)  # numpy's partition is slow on ties
+    logits = torch.full((VOCABULARY,), -40.0)
     likely = [3, 8195, 16387, 4, 20_000, 900, 9000, 12_345]  # the first three share a column
     logits[likely] = torch.tensor([2.0, 1.7, 0.3, 1.1, 1.5, 0.0, 0.8, -0.4])
     stream = {"seeds": torch.ones(draws, dtype=torch.int32), varied: torch.arange(draws)}

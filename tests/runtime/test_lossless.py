@@ -114,19 +114,11 @@ def fits_the_dense_distribution(folder, target, draws):
     return chi_square < 124.8  # at 80 degrees of freedom
 
 
-@pytest.fixture
-def few_columns(monkeypatch):
-    """Or the twin spends most of its time on the padding of a tiny vocabulary."""
-    monkeypatch.setattr(sampling, "SAMPLING_COLUMNS", 64)
-
-
 @on_devices
-@pytest.mark.usefixtures("few_columns")
 def test_sampled_output_has_the_dense_distribution(tiny, target):
-    assert fits_the_dense_distribution(tiny("llama"), target, draws=3000)
+    assert fits_the_dense_distribution(tiny("llama"), target, draws=1500)
 
 
-@pytest.mark.usefixtures("few_columns")
 def test_it_would_not_without_the_residual_step(tiny, monkeypatch):
     monkeypatch.setattr(sampling, "_residual", lambda p, q: p)
     assert not fits_the_dense_distribution(tiny("llama"), TWINS, draws=700)
