@@ -1,13 +1,15 @@
 """Mixture of experts: the router's choice, and the chosen experts' products."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..layout import Activation, Linear, Packing, Routes, Routing
 from .layers import activated_linear, linear
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> Routes:
+def route(x: Tensor, router: Linear, routing: Routing, bias: Tensor | None) -> Routes:
+    logits = F.linear(x.float(), router.weight, router.bias)
     shares = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
     merits = (shares if bias is None else shares + bias).nan_to_num()
     if routing.kept_groups < routing.groups:

@@ -65,8 +65,8 @@ def _masses(logits: Floats, shaping: Shaping) -> Floats:
         masses = np.exp((logits - logits.max()) / np.float32(max(temperature, 1e-30)))
     if min_p > 0:
         masses *= masses >= min_p
-    if 0 < top_k < len(logits):
-        masses *= logits >= np.partition(logits, -top_k)[-top_k]
+    if 0 < top_k < len(logits):  # np.partition is far slower where most logits are masked
+        masses *= logits >= torch.from_numpy(logits).topk(top_k).values[-1].item()
     return masses
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.layout import Routes
+from ...kernels.layout import Linear, Routes
 from ..spec import ExpertsSpec, MlpSpec
 from ..weights.format import Product, Size
 from ..weights.loader import Loader
@@ -60,17 +60,18 @@ class Mixture:
         self._kernels, self._spec = load.kernels, spec
         hidden, count, names = load.config.hidden, spec.count, load.names.experts
         at = f"{at}{names.block}."
-        self._router = load.plain(at + names.router, count, hidden, torch.float32)
+        router = load.plain(at + names.router, count, hidden, torch.float32)
         biased = isinstance(names, GptOssExperts)
-        self._logit_bias = self._bias = None
+        logit_bias = self._bias = None
         if biased:
             name = f"{at}{names.router}.bias"
-            self._logit_bias = load.hold(load.vector(name, count, torch.float32))
+            logit_bias = load.hold(load.vector(name, count, torch.float32))
+        self._router = Linear(router.values, logit_bias)
         if spec.routing.sigmoid:
             self._bias = load.hold(load.vector(at + names.router_bias, count, torch.float32))
         self._experts = Experts(load, at, spec, biased)
         self.expert_sizes = self._experts.sizes
-        self.sizes = [self._router.size]  # of the matrices that every token goes through
+        self.sizes = [router.size]  # of the matrices that every token goes through
         self._shared = self._shared_gate = None
         if spec.shared_gate:
             self._shared_gate = load.plain(at + names.shared_gate, 1, hidden, torch.float32).values
@@ -81,14 +82,12 @@ class Mixture:
 
     def forward(self, x: Tensor) -> Tensor:
         """Parts [S, T, hidden] whose sum is the output."""
-        wide = x.float()
-        logits = F.linear(wide, self._router.values, self._logit_bias)
-        routes = self._kernels.route(logits, self._spec.routing, self._bias)
+        routes = self._kernels.route(x, self._router, self._spec.routing, self._bias)
         parts = self._experts.forward(x, routes)
         if self._shared:
             shared = self._shared.forward(x)
             shared = shared[0] if len(shared) == 1 else shared.sum(0)
             if self._shared_gate is not None:
-                shared *= F.linear(wide, self._shared_gate).sigmoid_()
+                shared *= F.linear(x.float(), self._shared_gate).sigmoid_()
             parts[0] += shared
         return parts

@@ -1,10 +1,9 @@
 """Experts beside a layer's dense MLP (Gemma 4). Each of the two has norms of its own."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.layout import Norm
+from ...kernels.layout import Linear, Norm
 from ..spec import ExpertsSpec
 from ..weights.loader import Loader
 from .mlp import Experts
@@ -30,7 +29,7 @@ class SideExperts:
         """Both outputs together, [1, T, hidden]. dense: the MLP's parts, summed over the ranks"""
         kernels = self._kernels
         x = kernels.add_norm(residual, None, self._router_norm)
-        routes = kernels.route(F.linear(x.float(), self._router.values), self._spec.routing, None)
+        routes = kernels.route(x, Linear(self._router.values), self._spec.routing, None)
         scales = self._scales.index_select(0, routes.experts.flatten())
         routes.weights.mul_(scales.view_as(routes.weights))
         x = kernels.add_norm(residual, None, self._norm)

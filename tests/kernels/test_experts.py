@@ -36,13 +36,25 @@ def test_route(target, experts, routing):
     logits[4], logits[5] = 0, torch.nan  # all tied, and a padding row
     # Merits below zero: a closed group must not win them as a 0 would.
     bias = target.randn(experts) / 4 - 2 if routing.sigmoid else logits[4]
-    routes = target.kernels.route(logits, routing, bias if routing.sigmoid else None)
+    router = Linear(torch.eye(experts, device=target.device))
+    routes = target.kernels.route(logits, router, routing, bias if routing.sigmoid else None)
     for token in range(5):
         actual = dict(
             zip(routes.experts[token].tolist(), routes.weights[token].tolist(), strict=True)
         )
         assert actual == pytest.approx(routed(logits[token], routing, bias), rel=1e-4)
     assert set(routes.experts[5].tolist()) <= set(range(experts))
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [(3, 600), (70, 72)])
+def test_a_router_keeps_its_precision_over_half_precision_inputs(target, tokens, hidden):
+    tokens *= 30 if target == GPU and tokens > 64 else 1
+    x = target.randn(tokens, hidden, dtype=target.half)
+    router = Linear(target.randn(70, hidden) / hidden**0.5, target.randn(70))
+    routes = target.kernels.route(x, router, Routing(2), None)
+    logits = F.linear(x.double(), router.weight.double(), router.bias.double())
+    best = logits.softmax(1).topk(2).values
+    torch.testing.assert_close(routes.weights.double(), best, rtol=2e-5, atol=0)
 
 
 @pytest.mark.parametrize(

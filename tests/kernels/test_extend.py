@@ -80,23 +80,26 @@ def test_sharp_attention_at_the_edges(target, op, heads, kv_heads, dim, value_di
 
 
 @pytest.mark.parametrize("op", ["extend", "short_pass"])
-def test_whole_pages_fetched_in_bulk(target, op, hopper_tiles):
-    case = make_case(target, [300, 70], [40, 70], 2, 1, 64, dtype=target.half, page_size=64)
-    assert_close(case.run(getattr(target.kernels, op)), case.expected(), target.half)
+@pytest.mark.parametrize(("dim", "window"), [(64, None), (256, 200)])
+def test_whole_pages_fetched_in_bulk(target, op, dim, window, hopper_tiles):
+    case = make_case(target, [300, 70], [40, 70], 2, 1, dim, dtype=target.half, page_size=64)
+    actual = case.run(getattr(target.kernels, op), window)
+    assert_close(actual, case.expected(window=window), target.half)
 
 
+@pytest.mark.parametrize("window", [None, 256])
 @pytest.mark.parametrize("lead", [-200, 60, 80, 200])
 @pytest.mark.parametrize("dtype", [torch.float32, "half"])
-def test_a_far_key_that_towers_over_the_near_ones(target, dtype, lead):
+def test_a_far_key_that_towers_over_the_near_ones(target, dtype, lead, window):
     """By `lead` nats: 60 fits beside a held peak, 80 is past the limit, and 200 overflows."""
 
     def plant(q, keys):
         q[..., 0] = 8
-        keys[0][3, :, 0] = lead
+        keys[0][70, :, 0] = lead
 
     dtype = target.half if dtype == "half" else dtype
     case = make_case(target, [300], [108], 2, 1, 64, dtype=dtype, edit=plant)
-    assert_close(case.run(target.kernels.extend), case.expected(), dtype)
+    assert_close(case.run(target.kernels.extend, window), case.expected(window=window), dtype)
 
 
 def test_non_causal(target):
@@ -105,7 +108,7 @@ def test_non_causal(target):
 
 
 @pytest.mark.parametrize("op", ["extend", "short_pass"])
-@pytest.mark.parametrize("window", [1, 70])
+@pytest.mark.parametrize("window", [1, 70, 150])
 def test_a_dominant_key_leaves_the_window_on_time(target, op, window):
     def plant(q, keys):
         q[:] = 1

@@ -180,7 +180,7 @@ def _extend(
         queries.longest, kv.table, kv.table.stride(0),
         mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E.value, sinks,
         CAUSAL=causal or bool(window), WINDOW=window or 0,
-        HOLD_PEAK=causal and is_whole and not (window or mask) and q.dtype != torch.float16,
+        HOLD_PEAK=causal and is_whole and not mask and q.dtype != torch.float16,
         ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries),
         geo=replace(geo, paired=tiles.paired),
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
@@ -255,7 +255,7 @@ def _attend_tile(
     if mask is not None:
         lines = mask + tl.load(mask_starts + sequence) + tokens.to(tl.int64) * kv_len
     clear = first
-    if WINDOW == 0 and mask is None:
+    if mask is None:
         clear = tl.maximum(first, tl.minimum((earliest if CAUSAL else kv_len) // KEYS, stop))
     softmax = absorb_tiles(
         queries, cache, k_tiles, v_tiles, first, clear, stop, last_seen, lines, live, scale,
@@ -291,33 +291,35 @@ def absorb_tiles(
 ) -> tl.tuple:
     """The softmax over the tiles of keys from `first` to `stop`.
 
-    Every row sees those before `clear` whole, so they need no mask. The others hold its own token.
+    Those from `clear` on hold the rows' own tokens, and the first few may cross a window's edge.
+    Every row sees the tiles between them whole, so those need no mask.
     """
-    softmax = empty_softmax(live.shape[0], geo)
+    inside = first
+    if WINDOW > 0:
+        inside = tl.minimum(tl.maximum(tl.cdiv(cache[3] - WINDOW, KEYS), first), clear)
     softmax = _absorb_masked(
-        softmax, queries, cache, clear, stop, last_seen, lines, live, scale, WINDOW, KEYS, geo
-    )
+        queries, cache, (first, inside, clear, stop), last_seen, lines, live, scale,
+        WINDOW, KEYS, geo,
+    )  # fmt: skip
     # Were the loop allowed to be empty, ptxas would wait for each matrix instruction in turn.
-    if WINDOW == 0 and lines is None and first < clear:
-        for step in range(first, clear):
+    if lines is None and inside < clear:
+        for step in range(inside, clear):
             softmax = absorb_whole(
                 softmax, queries, cache, k_tiles, v_tiles, step * KEYS, scale, HOLD_PEAK, KEYS, geo
             )
     if HOLD_PEAK and tl.max(softmax[1], 0) > MOST_WEIGHT:
-        softmax = empty_softmax(live.shape[0], geo)
         softmax = _absorb_masked(
-            softmax, queries, cache, first, stop, last_seen, lines, live, scale, WINDOW, KEYS, geo
-        )
+            queries, cache, (first, first, first, stop), last_seen, lines, live, scale,
+            WINDOW, KEYS, geo,
+        )  # fmt: skip
     return softmax
 
 
 @triton.jit
 def _absorb_masked(
-    softmax: tl.tuple,
     queries: tl.tuple,
     cache: tl.tuple,
-    first: tl.tensor,
-    stop: tl.tensor,
+    bounds: tl.tuple,
     last_seen: tl.tensor,
     mask_lines: tl.tensor,
     live: tl.tensor,
@@ -326,10 +328,17 @@ def _absorb_masked(
     KEYS: tl.constexpr,
     geo: tl.constexpr,
 ) -> tl.tuple:
-    """Take in the tiles of keys from `first` to `stop`, each row up to its `last_seen` key."""
+    """The softmax over two runs of tiles, each row up to its `last_seen` key.
+
+    bounds: each run's first tile, and one past its last; with no window, the first run is empty
+    """
     tensors, pages, head, end = cache
-    begin = tl.min(last_seen, 0) + 1 - WINDOW
-    for step in tl.range(first, stop, num_stages=1 if WINDOW == 0 and mask_lines is None else 2):
+    first, pause, resume, stop = bounds
+    begin, early = tl.min(last_seen, 0) + 1 - WINDOW, pause - first if WINDOW > 0 else 0
+    softmax = empty_softmax(live.shape[0], geo)
+    STAGES: tl.constexpr = 1 if WINDOW == 0 and mask_lines is None else 2
+    for turn in tl.range(resume - early, stop, num_stages=STAGES):
+        step = tl.where(turn < resume, turn - resume + pause, turn) if WINDOW > 0 else turn
         keys = step * KEYS + tl.arange(0, KEYS)
         valid = keys < end
         visible = keys[None, :] <= last_seen[:, None]

@@ -108,7 +108,7 @@ def estimate_tiles(geo: Geometry, element_bytes: int, card: Card) -> AttentionTi
     """For sparse prefill's estimate, which reads no values and holds no outputs."""
     tiles = extend_tiles(geo, element_bytes, card, short=0)
     if tiles.bulk_copy:
-        return AttentionTiles(128, 64, warps=8, stages=2, resident=3, bulk_copy=True, registers=64)
+        return replace(tiles, resident=3, registers=64)
     return tiles if tiles.keys == 64 else replace(tiles, stages=1)
 
 

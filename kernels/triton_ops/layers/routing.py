@@ -5,27 +5,67 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...layout import Routes, Routing
-from ..launch import await_inputs, card_of, launch, power_of_two
+from ...layout import Linear, Routes, Routing
+from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
 
 NEVER = tl.constexpr(float("-inf"))
+TOKENS, EXPERTS, STEP = 64, 64, 64  # of a tile of the router's product
+SPLIT_TOKENS, MOST_PARTS = 1024, 8  # up to so many tokens, that product is split to fill the card
 
 
-def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> Routes:
-    """From logits [T, E] float32. Ties go to the earlier expert, and NaN still chooses real ones.
+def route(x: Tensor, router: Linear, routing: Routing, bias: Tensor | None) -> Routes:
+    """For x [T, hidden]. Ties go to the earlier expert, and NaN still chooses real ones.
 
-    bias: [E] float32, added to the experts' shares for choosing them but not for weighing them
+    router: float32, like its logits, whose rounding would change the choice
+    bias:   [E] float32, added to the experts' shares for choosing them but not for weighing them
     """
-    tokens, count = logits.shape
+    (tokens, hidden), count, card = x.shape, len(router.weight), card_of(x.device)
+    parts = min(MOST_PARTS, ceil_div(hidden, STEP)) if tokens <= SPLIT_TOKENS else 1
+    logits = router.weight.new_empty(parts, tokens, count)
+    launch(
+        _router_product, (ceil_div(count, EXPERTS), ceil_div(tokens, TOKENS), parts), card,
+        x, router.weight, logits, tokens,
+        COUNT=count, HIDDEN=hidden, PARTS=parts, TOKENS=TOKENS, EXPERTS=EXPERTS, STEP=STEP,
+    )  # fmt: skip
     experts = logits.new_empty(tokens, routing.chosen, dtype=torch.int32)
     weights = logits.new_empty(tokens, routing.chosen)
     launch(
-        _route, (tokens,), card_of(logits.device),
-        logits, bias, experts, weights,
-        EXPERTS=count, TILE=power_of_two(count), GROUPS=power_of_two(routing.groups),
+        _route, (tokens,), card,
+        logits, router.bias, bias, experts, weights,
+        PARTS=parts, EXPERTS=count, TILE=power_of_two(count), GROUPS=power_of_two(routing.groups),
         CHOICES=power_of_two(routing.chosen), routing=routing, num_warps=1,
     )  # fmt: skip
     return Routes(experts, weights)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def _router_product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    logits: tl.tensor,
+    token_count: tl.tensor,
+    COUNT: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    PARTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    # Three tf32 products come close to one in float32, which the matrix units cannot do.
+    PRECISION: tl.constexpr = "ieee" if x.dtype.element_ty == tl.float32 else "tf32x3"
+    experts = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS)[None, :]
+    tokens, part = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(2)
+    inputs = x + tl.minimum(tokens, token_count - 1).to(tl.int64) * HIDDEN
+    weights = weight + tl.minimum(experts, COUNT - 1) * HIDDEN
+    acc = tl.zeros([TOKENS, EXPERTS], tl.float32)
+    await_inputs()
+    for first in range(part * STEP, HIDDEN, PARTS * STEP):
+        inner = tl.multiple_of(first, STEP) + tl.arange(0, STEP)
+        rows = tl.load(inputs + inner[None, :], inner[None, :] < HIDDEN, other=0.0)
+        columns = tl.load(weights + inner[:, None], inner[:, None] < HIDDEN, other=0.0)
+        acc = tl.dot(rows.to(tl.float32), columns, acc, input_precision=PRECISION)
+    places = (part * token_count + tokens) * COUNT + experts
+    tl.store(logits + places, acc, (tokens < token_count) & (experts < COUNT))
 
 
 @triton.jit
@@ -49,9 +89,11 @@ def _in_best_groups(
 @triton.jit
 def _route(
     logits: tl.tensor,
+    logit_bias: tl.tensor,
     bias: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
+    PARTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     TILE: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -60,8 +102,10 @@ def _route(
 ) -> None:
     token, experts, choices = tl.program_id(0), tl.arange(0, TILE), tl.arange(0, CHOICES)
     real = experts < EXPERTS
+    z = tl.where(real, 0.0 if logit_bias is None else tl.load(logit_bias + experts, real), NEVER)
     await_inputs()
-    z = tl.load(logits + token * EXPERTS + experts, real, other=NEVER)
+    for part in tl.static_range(PARTS):
+        z += tl.load(logits + (part * tl.num_programs(0) + token) * EXPERTS + experts, real, 0.0)
     if routing.sigmoid:
         shares = tl.sigmoid(z)
     else:

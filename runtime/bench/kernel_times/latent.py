@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from ....kernels.layout import Routing, Selection
+from ....kernels.layout import Linear, Routing, Selection
 from .problems import Case, Heads, Problem, Rig
 
 LITE, FULL, INDEXER = Heads(16, 1, 576, 512), Heads(128, 1, 576, 512), Heads(64, 1, 128, 128)
@@ -71,7 +71,8 @@ def _experts(rig: Rig, tokens: int) -> Iterator[Case]:
     kernels, x = rig.kernels, rig.normal(tokens, HIDDEN)
     up, up_bytes = rig.layer(EXPERTS, 2 * WIDTH, HIDDEN)
     down, down_bytes = rig.layer(EXPERTS, HIDDEN, WIDTH)
-    routes = kernels.route(rig.normal(tokens, EXPERTS).float(), Routing(CHOSEN_EXPERTS), None)
+    router = Linear(rig.normal(EXPERTS, HIDDEN).float() / HIDDEN**0.5)
+    routes = kernels.route(x, router, Routing(CHOSEN_EXPERTS), None)
     moved = (up_bytes + down_bytes) * len(routes.experts.unique()) // EXPERTS
     call = partial(kernels.mix_experts, x, up, down, routes, "silu")
     yield "experts", [call], moved, 6 * tokens * CHOSEN_EXPERTS * HIDDEN * WIDTH

@@ -64,7 +64,8 @@ def call_experts():
         Linear(torch.zeros(8, 256, 128, dtype=half)),
     )
     for tokens in (4, 1024):
-        routes = ops.route(torch.zeros(tokens, 8), Routing(2, True, 2, 1), torch.zeros(8))
-        ops.mix_experts(torch.zeros(tokens, 256, dtype=half), *stacks, routes, "silu")
+        x = torch.zeros(tokens, 256, dtype=half)
+        routes = ops.route(x, Linear(torch.zeros(8, 256)), Routing(2, True, 2, 1), torch.zeros(8))
+        ops.mix_experts(x, *stacks, routes, "silu")
     stacks = fp8_layer(8, 256, 256), fp8_layer(8, 256, 128)
-    ops.mix_experts(torch.zeros(tokens, 256, dtype=half), *stacks, routes, "silu")
+    ops.mix_experts(x, *stacks, routes, "silu")
