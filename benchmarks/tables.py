@@ -13,6 +13,8 @@ from typing import NamedTuple
 import records
 from records import Record, StepTime, WholeJob
 
+HEADINGS = {"vllm": "vLLM", "auto": "Default", "dense": "`--dense`", "sparse": "`--sparse`"}
+
 
 class Layout(NamedTuple):
     kind: type[Record]
@@ -20,6 +22,7 @@ class Layout(NamedTuple):
     title: str
     heading: str
     label: Callable[..., str]
+    column: Callable[..., str]
     figure: str  # a field of the records: a time
     baseline: str  # the mode whose time is divided by the others'
 
@@ -30,6 +33,15 @@ def job_label(job: WholeJob) -> str:
     logprobs = None if job.logprobs is None else f"{job.logprobs} logprobs"
     adapters = job.adapters and f"{job.adapters} adapters"
     return ", ".join(filter(None, [name, job.quantization, logprobs, adapters]))
+
+
+def job_column(job: WholeJob) -> str:
+    fixed = "" if job.prefill_density is None else f", at a density of {job.prefill_density:.0%}"
+    return mode_column(job) + fixed
+
+
+def mode_column(result: Record) -> str:
+    return HEADINGS.get(result.mode, f"`--preset {result.mode}`")
 
 
 def step_label(step: StepTime) -> str:
@@ -45,6 +57,7 @@ LAYOUTS = [
         title="Seconds for a whole job, and the speed-up over vLLM",
         heading="Job",
         label=job_label,
+        column=job_column,
         figure="seconds",
         baseline="vllm",
     ),
@@ -54,31 +67,32 @@ LAYOUTS = [
         title="Milliseconds for a decode step, and the speed-up over `--dense`",
         heading="Shape, rows x tokens",
         label=step_label,
+        column=mode_column,
         figure="ms_per_step",
         baseline="dense",
     ),
 ]
-HEADINGS = {"vllm": "vLLM", "auto": "Default", "dense": "`--dense`", "sparse": "`--sparse`"}
 
 
 def table(layout: Layout, results: list[Record]) -> Iterator[str]:
     times: dict[str, dict[str, float]] = {}
     for result in results:
-        times.setdefault(layout.label(result), {})[result.mode] = getattr(result, layout.figure)
-    measured = [result.mode for result in results]
-    modes = [m for m in dict.fromkeys([layout.baseline, *HEADINGS, *measured]) if m in measured]
+        row = times.setdefault(layout.label(result), {})
+        row[layout.column(result)] = getattr(result, layout.figure)
+    baseline, measured = HEADINGS[layout.baseline], [layout.column(result) for result in results]
+    columns = [c for c in dict.fromkeys([baseline, *HEADINGS.values(), *measured]) if c in measured]
 
-    def cell(row: dict[str, float], mode: str) -> str:
-        if mode not in row:
+    def cell(row: dict[str, float], column: str) -> str:
+        if column not in row:
             return ""
-        if mode == layout.baseline or layout.baseline not in row:
-            return f"{row[mode]:.2f}"
-        return f"{row[mode]:.2f} ({row[layout.baseline] / row[mode]:.2f}x)"
+        if column == baseline or baseline not in row:
+            return f"{row[column]:.2f}"
+        return f"{row[column]:.2f} ({row[baseline] / row[column]:.2f}x)"
 
-    yield line([layout.heading, *(HEADINGS.get(mode, f"`--preset {mode}`") for mode in modes)])
-    yield "|---" * (1 + len(modes)) + "|"
+    yield line([layout.heading, *columns])
+    yield "|---" * (1 + len(columns)) + "|"
     for label, row in times.items():
-        yield line([label, *(cell(row, mode) for mode in modes)])
+        yield line([label, *(cell(row, column) for column in columns)])
 
 
 def line(cells: list[str]) -> str:

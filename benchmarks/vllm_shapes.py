@@ -34,5 +34,6 @@ def _in_qwen3_5_wrapper(shape: dict[str, Any]) -> dict[str, Any]:
     """vLLM 0.26.0 loads this model only as it is published, beside a vision tower."""
     rope = shape["rope_parameters"] | {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
     vision = {"out_hidden_size": shape["hidden_size"], "depth": 1, "deepstack_visual_indexes": []}
-    text = shape | {"rope_parameters": rope}
+    # The published configs ask for recurrent states in float32, which is how we keep them.
+    text = shape | {"rope_parameters": rope, "mamba_ssm_dtype": "float32"}
     return {"model_type": "qwen3_5", "text_config": text, "vision_config": vision}

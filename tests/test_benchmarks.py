@@ -103,6 +103,14 @@ def test_rows_take_turns_among_the_adapters(script, monkeypatch):
     assert (names[-1], result["adapters"]) == ([1, 2, 3, 1], 3)
 
 
+def test_a_fixed_density_gets_a_column_of_its_own(script, capsys):
+    script("whole_jobs", "sparsegen qa-tiny.yaml --modes fast --prefill-density 0.3")
+    script("whole_jobs", "sparsegen qa-tiny.yaml --modes fast")
+    import_module("tables").main(Path())
+    heading = "| Job | `--preset fast`, at a density of 30% | `--preset fast` |"
+    assert heading in capsys.readouterr().out
+
+
 def test_step_times_and_their_table(script, capsys):
     words = "tiny.yaml --modes sparse,dense --contexts 32 --rows 2,9000"
     script("step_times", words)
