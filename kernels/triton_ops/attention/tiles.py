@@ -1,7 +1,7 @@
 """Attention's tile sizes.
 
-Hopper's were measured on an H100, but for those of wide heads, which follow from the registers and
-the shared memory that they take. Other cards' only have to fit.
+Hopper's were measured on an H100, but for heads of 512 and FP8 heads of 256, whose tiles follow
+from the registers and the shared memory that they take. Other cards' only have to fit.
 """
 
 from dataclasses import dataclass, replace
@@ -58,6 +58,10 @@ def _can_pair(geo: Geometry) -> bool:
     return geo.is_fp8 and geo.dim % 32 == geo.value_dim % 32 == 0
 
 
+def _can_copy_in_bulk(geo: Geometry) -> bool:
+    return geo.page_size % 64 == 0 and geo.dim == geo.value_dim == geo.main
+
+
 def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) -> AttentionTiles:
     rows, is_paired = max(16, min(64, power_of_two(geo.group))), _can_pair(geo)
     if _is_latent(geo, element_bytes, card):
@@ -68,6 +72,10 @@ def decode_tiles(geo: Geometry, element_bytes: int, card: Card, sparse: bool) ->
         return WIDE_LATENT
     if rows == 16 and is_paired and _is_wide(geo, element_bytes, card):
         return replace(PAIRED_LATENT, keys=WIDE_TILE_CODES // (2 * geo.dim))
+    if rows == 16 and geo.dim == 256 and _is_wide(geo, element_bytes, card):
+        if sparse:
+            return AttentionTiles(rows, keys=32, warps=4, stages=3, resident=3)
+        return AttentionTiles(rows, keys=64, warps=8, stages=3, resident=1)
     if rows > 16 or not _is_tuned(geo, element_bytes, card):
         return _fitted(geo, element_bytes, card, rows)
     if sparse:
@@ -83,7 +91,8 @@ def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: int) -> A
         return PAIRED_LATENT if _can_pair(geo) else WIDE_LATENT
     row_bytes = _row_bytes(geo, 2)
     if card.is_hopper and element_bytes == 2 and 512 < row_bytes <= 1024 and not geo.is_fp8:
-        return AttentionTiles(128, 64, warps=8, stages=3 if row_bytes <= 640 else 2, resident=1)
+        stages = 3 if row_bytes <= 640 else 2
+        return AttentionTiles(128, 64, 8, stages, resident=1, bulk_copy=_can_copy_in_bulk(geo))
     if _is_wide(geo, element_bytes, card):
         # Outputs take half of the registers. Widening FP8 rows of 512 beside them would spill.
         rows, keys = (128, 64) if geo.dim == 256 else (32 if geo.is_fp8 else 64, 32)
@@ -96,7 +105,7 @@ def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: int) -> A
         if 0 < short * geo.group <= 64:
             return AttentionTiles(64, keys=128, warps=4, stages=2, resident=2)
         return AttentionTiles(128, keys=64, warps=8, stages=2, resident=2, registers=128)
-    if geo.page_size % 64 or not geo.dim == geo.value_dim == geo.main:
+    if not _can_copy_in_bulk(geo):
         return AttentionTiles(64, keys=64, warps=4, stages=3, resident=2)
     if short:
         return AttentionTiles(64, keys=64, warps=4, stages=3, resident=2, bulk_copy=True)
@@ -107,7 +116,7 @@ def extend_tiles(geo: Geometry, element_bytes: int, card: Card, short: int) -> A
 def estimate_tiles(geo: Geometry, element_bytes: int, card: Card) -> AttentionTiles:
     """For sparse prefill's estimate, which reads no values and holds no outputs."""
     tiles = extend_tiles(geo, element_bytes, card, short=0)
-    if tiles.bulk_copy:
+    if tiles.bulk_copy and _is_tuned(geo, element_bytes, card):
         return replace(tiles, resident=3, registers=64)
     return tiles if tiles.keys == 64 else replace(tiles, stages=1)
 

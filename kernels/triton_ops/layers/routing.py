@@ -9,8 +9,8 @@ from ...layout import Linear, Routes, Routing
 from ..launch import await_inputs, card_of, ceil_div, launch, power_of_two
 
 NEVER = tl.constexpr(float("-inf"))
-TOKENS, EXPERTS, STEP = 64, 64, 64  # of a tile of the router's product
-SPLIT_TOKENS, MOST_PARTS = 1024, 8  # up to so many tokens, that product is split to fill the card
+TOKENS, EXPERTS, STEP = 64, 32, 64  # of a tile of the router's product
+SPLIT_TOKENS, MOST_PARTS = 1024, 16  # up to so many tokens, that product is split to fill the card
 
 
 def route(x: Tensor, router: Linear, routing: Routing, bias: Tensor | None) -> Routes:

@@ -1,7 +1,7 @@
 """The products' tile sizes.
 
-Hopper's were measured on an H100, but for 4-bit weights, whose tiles follow from counts of bytes,
-registers and instructions. Those of other cards only have to fit.
+Hopper's were measured on an H100, but for experts with 4-bit weights, whose tiles follow from
+counts of bytes, registers and instructions. Those of other cards only have to fit.
 """
 
 import math
@@ -45,12 +45,14 @@ PACKED_TILES = {
         16: PackedTiles(16, 128, 1, 4, 5),
         32: PackedTiles(32, 128, 1, 4, 4),
         64: PackedTiles(64, 128, 1, 4, 3),
-        128: PackedTiles(128, 128, 1, 8, 4),
+        128: PackedTiles(64, 128, 1, 4, 4),
+        256: PackedTiles(128, 128, 1, 8, 4),
         1024: PackedTiles(128, 256, 1, 8, 4),
     },
     "narrow": {
         8: PackedTiles(8, 64, 2, 4, 6),
         16: PackedTiles(16, 64, 2, 4, 5),
+        32: PackedTiles(32, 64, 2, 4, 5),
         64: PackedTiles(32, 64, 2, 4, 4),
         128: PackedTiles(64, 128, 1, 8, 5),
         1024: PackedTiles(128, 128, 1, 8, 4),
@@ -184,8 +186,14 @@ def expert_tiles(
         return _fitted(SMALLEST_PACKED if element_bytes > 2 else choice, matrix, card)
     if element_bytes > 2 or _has_fine_scales(matrix):
         return SMALLEST
-    if tokens_each > 64 and card.is_hopper:
-        return ProductTiles(128, 128, 64, warps=8, stages=3 if matrix.scales else 4)
     tile = 16 if tokens_each <= 10 else 32 if tokens_each <= 24 else 64
-    is_deep = card.is_hopper and tile == 16 and not matrix.scales
-    return ProductTiles(tile, 64, 128 if is_deep else 64, warps=4, stages=3)
+    is_plain = card.is_hopper and not matrix.scales
+    if tokens_each > 64 and is_plain:  # 256 rows of weights, with or without a gate
+        return ProductTiles(128, 128 if matrix.gated else 256, 64, warps=8, stages=4)
+    if tokens_each > 64 and card.is_hopper:
+        return ProductTiles(128, 128, 64, warps=8, stages=3)
+    if not is_plain:
+        return ProductTiles(tile, 64, 64, warps=4, stages=3)
+    if tile == 64 and not matrix.gated:
+        return ProductTiles(tile, 128, 64, warps=4, stages=3)
+    return ProductTiles(tile, 64, 128, warps=4, stages=4 if matrix.gated else 3)

@@ -8,7 +8,7 @@ from ...delta_layout import CHUNK, DeltaWeights, States, StateSpans
 from ..launch import await_inputs, card_of, launch, power_of_two
 from .gates import constants, piece, silu, unit
 
-ROWS_AT_ONCE = 16
+ROWS_AT_ONCE = 8
 
 
 def convolve(qkv: Tensor, weights: DeltaWeights, states: States, spans: StateSpans) -> Tensor:

@@ -9,7 +9,7 @@ from ...delta_layout import DeltaInputs, DeltaWeights, States, StateSpans
 from ..launch import await_inputs, card_of, launch, power_of_two
 from .gates import constants, gated_norm, log_decay, piece, silu, unit
 
-REGISTERS = 128  # so that a second program can stream its state while one computes
+FOUR_WARPS_STATE = 128 * 128  # the largest that fits in their registers
 
 
 def delta_step(
@@ -30,8 +30,7 @@ def delta_step(
         states.memory, states.starts, states.starts.stride(0), spans.spans,
         weights.convolution, weights.rates, weights.biases, weights.norm.weight, weights.norm.eps,
         **constants(sizes), TILE=power_of_two(sizes.head_channels), TAPS=sizes.taps,
-        num_warps=8 if sizes.key_dim * sizes.value_dim > 4096 else 4, num_stages=1,
-        maxnreg=REGISTERS,
+        num_warps=8 if sizes.key_dim * sizes.value_dim > FOUR_WARPS_STATE else 4, num_stages=1,
     )  # fmt: skip
 
 
