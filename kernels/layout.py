@@ -119,8 +119,7 @@ class Mask:
     starts: Tensor  # [B] int64
 
 
-# The most blocks in a bucket, and the neighbours that are dealt to one together.
-BUCKET_BLOCKS, DEALT_BLOCKS = 256, 2
+BUCKET_BLOCKS = 512  # the most that are ranked together
 LEAST_GROUP = 8  # of query heads that are scored together; a smaller one is padded
 
 

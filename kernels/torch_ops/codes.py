@@ -82,19 +82,28 @@ def top_of_buckets(
     block_size: int,
     sink_blocks: int,
     local_blocks: int,
-    sinks: Tensor | None = None,
 ) -> Selection:
-    scores = score_codes(q, kv, copy, queries, scale, block_size, sink_blocks, local_blocks, sinks)
-    is_chosen = torch.zeros_like(scores)
-    counts = (-(-queries.kv_lens // block_size)).tolist()
-    for index, (count, budget) in enumerate(zip(counts, kept.tolist(), strict=True)):
-        scored = max(count - sink_blocks - local_blocks, 0)
-        wanted, buckets = budget - (count - scored), -(-scored // layout.BUCKET_BLOCKS)
-        dealt, before = torch.arange(scored, device=q.device), 0
+    kv_heads, page_size = kv.k.shape[1:3]
+    width = -(-int(queries.kv_lens.max()) // block_size)
+    is_chosen = q.new_zeros(len(queries), kv_heads, width, dtype=torch.float32)
+    columns = torch.stack([queries.first_rows, queries.request_slots, queries.kv_lens, kept], 1)
+    for index, (row, request_slot, kv_len, budget) in enumerate(columns.tolist()):
+        end = -(-kv_len // block_size) - local_blocks
+        if end <= sink_blocks:
+            continue
+        group = (q[row].float() * scale).unflatten(0, (kv_heads, -1))  # [Hkv, G, D]
+        pages = kv.table[request_slot, : -(-end * block_size // page_size)]
+        logits = _estimated_logits(group, copy, pages).unflatten(2, (-1, block_size))
+        blocks = torch.arange(sink_blocks, end, device=q.device)
+        buckets = -(-end // layout.BUCKET_BLOCKS)
+        owners = blocks * block_size // copy.stretch % buckets
+        wanted, before = budget - sink_blocks - local_blocks, 0
         for bucket in range(buckets):
-            own = sink_blocks + dealt[dealt // layout.DEALT_BLOCKS % buckets == bucket]
-            quota = wanted * (before + len(own)) // scored - wanted * before // scored
-            best = scores[index][:, own].argsort(descending=True, stable=True)[:, :quota]
+            own = blocks[owners == bucket]
+            quota = wanted * (before + len(own)) // len(blocks) - wanted * before // len(blocks)
+            shares = logits.index_select(2, own).flatten(2).softmax(2).sum(1)
+            scores = shares.view(kv_heads, len(own), block_size).sum(2)
+            best = scores.argsort(descending=True, stable=True)[:, :quota]
             is_chosen[index].scatter_(1, own[best], 1)
             before += len(own)
     return top_blocks(is_chosen, kv, queries, kept, block_size, sink_blocks, local_blocks)

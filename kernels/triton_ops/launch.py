@@ -12,6 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+MOST_COUNTERS = 8192  # more than the programs that any card holds at once
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,25 @@ def await_inputs() -> None:
     if cuda_capability_geq(9, 0):
         gdc_wait()
         gdc_launch_dependents()
+
+
+def arrivals_on(device: torch.device) -> torch.Tensor:
+    """[MOST_COUNTERS] int32 for `arrives_last`. Streams must not share them."""
+    return _counters(device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
+
+
+@cache
+def _counters(device: torch.device, stream: torch.cuda.Stream | None) -> torch.Tensor:
+    return torch.zeros(MOST_COUNTERS, dtype=torch.int32, device=device)
+
+
+@triton.jit
+def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """True in the last of so many programs, which sees all their stores and zeroes the counter."""
+    tl.debug_barrier()  # every thread's stores come before the count
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
+    tl.store(counter, 0, is_last)
+    return is_last
 
 
 # Triton's own versions are constexpr functions, which cost microseconds a call on the host.

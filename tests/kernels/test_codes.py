@@ -6,7 +6,7 @@ from sparsegen.kernels.layout import KeyCodes
 from support.attention import make_case
 from support.codes import decoded, quantized
 from support.fp8 import layered, with_fp8_cache
-from support.sparse_oracle import buckets_of
+from support.sparse_oracle import bucket_scores, buckets_of
 from support.targets import GPU, INTERPRETER, on_both_backends
 
 
@@ -133,35 +133,71 @@ def test_logits_in_the_thousands_keep_their_differences(target):
 
     case = make_case(target, [300], [1], 4, 1, 32, page_size=64, edit=bias)
     check_scores(target, case, 2, 64, 4)
+    check_buckets(target, case, kept=[20])
 
 
-def check_buckets(target, case, kept, sink=2, local=3, block=4):
-    kernels, copy, sinks = target.kernels, encoded(target, case, 2, 64, block), case.sinks()
-    inputs, method = (case.q, case.kv, copy, case.queries), (case.scale, block, sink, local, sinks)
-    scores = kernels.score_codes(*inputs, *method)
-    selection = kernels.top_of_buckets(*inputs, target.ints([*kept, 0]), *method)
+def choose_in_buckets(target, case, copy, kept, sink=2, local=3, block=4, rows=slice(None)):
+    queries, kept = case.queries[rows], target.ints([*kept, 0])[rows]
+    inputs = case.q, case.kv, copy, queries, kept
+    return target.kernels.top_of_buckets(*inputs, case.scale, block, sink, local).blocks
+
+
+def check_buckets(target, case, kept, sink=2, local=3, block=4, bits=2, stretch=64):
+    copy, page = encoded(target, case, bits, stretch, block), case.kv.page_size
+    selection = choose_in_buckets(target, case, copy, kept, sink, local, block)
     for row, keys in enumerate(case.keys):
         blocks = range(-(-len(keys) // block))
         pages = case.kv.table[case.queries.request_slots[row]].tolist()
-        at = {(pages[b * block // 64] * 64 + b * block % 64) // block: b for b in blocks}
+        at = {(pages[b * block // page] * page + b * block % page) // block: b for b in blocks}
         forced = {*blocks[:sink], *blocks[-local:]}
-        for head, own in enumerate(scores[row].tolist()):
-            listed = [at[place] for place in selection.blocks[row, head, : kept[row]].tolist()]
+        others, room = [b for b in blocks if b not in forced], kept[row] - len(forced)
+        group = case.q[row].float().unflatten(0, (keys.shape[1], -1)) * case.scale
+        for head, logits in enumerate((group @ copied_keys(case, copy, row, block).mT).cpu()):
+            listed = [at[place] for place in selection[row, head, : kept[row]].tolist()]
             chosen = set(listed)
             assert (len(chosen), listed[-1]) == (kept[row], blocks[-1]) and forced <= chosen
-            others, room = [b for b in blocks if b not in forced], kept[row] - len(forced)
-            for bucket, quota in buckets_of(others, room, layout.BUCKET_BLOCKS):
+            if not others:
+                continue
+            for bucket, quota in buckets_of(others, room, layout.BUCKET_BLOCKS, stretch // block):
+                own = bucket_scores(logits, bucket, block)
                 taken, left = ([own[b] for b in bucket if (b in chosen) == x] for x in (1, 0))
                 assert len(taken) == quota
-                assert min(taken, default=9) >= max(left, default=0) * 0.999
+                assert min(taken, default=9) >= max(left, default=-99) - 0.02
 
 
 @on_both_backends
 @pytest.mark.parametrize("shape", [(14, 2, 32), (20, 1, 16)])
 def test_each_bucket_gives_its_best_blocks(target, shape, monkeypatch):
     monkeypatch.setattr(layout, "BUCKET_BLOCKS", 32)
-    case = make_case(target, [3, 23, 148, 149, 410, 410], [1] * 6, *shape, page_size=64)
-    check_buckets(target, case, kept=[1, 5, 20, 37, 7, 103])
+    case = make_case(target, [3, 23, 140, 141, 410, 410], [1] * 6, *shape, page_size=64)
+    check_buckets(target, case, kept=[1, 5, 20, 36, 7, 60])
+
+
+@on_both_backends
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"sink": 35, "local": 1},  # which takes whole stretches
+        {"sink": 0, "block": 8, "bits": 4, "stretch": 16},
+        {"block": 8, "bits": 1, "stretch": 256},
+    ],
+)
+def test_buckets_with_other_settings(target, method, monkeypatch):
+    monkeypatch.setattr(layout, "BUCKET_BLOCKS", 32)
+    case = make_case(target, [390], [1], 3, 1, 13, page_size=256)
+    check_buckets(target, case, [45], **method)
+
+
+@on_both_backends
+def test_a_rows_blocks_do_not_depend_on_how_many_programs_weigh_them(target):
+    rows = 600 if target == GPU else 25  # too many to share a bucket among programs
+    case = make_case(target, [700] + [9] * rows, [1] * (1 + rows), 4, 2, 16, page_size=64)
+    copy, kept = encoded(target, case, 2, 64, 4), [30] + [3] * rows
+    among_many, alone, again = (
+        choose_in_buckets(target, case, copy, kept, rows=slice(count))[0, :, :30]
+        for count in (None, 1, 1)
+    )
+    assert torch.equal(among_many, alone) and torch.equal(alone, again)
 
 
 @on_both_backends
@@ -181,3 +217,4 @@ def test_the_buckets_of_long_rows(shape):
 def test_the_copy_reaches_past_32_bit_offsets():
     case = make_case(GPU, [900], [1], 16, 8, 128, dtype=GPU.half, first_page=2_200_000 // 64)
     check_scores(GPU, case, 2, 64, 16)
+    check_buckets(GPU, case, kept=[40])

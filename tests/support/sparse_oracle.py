@@ -7,7 +7,7 @@ are here, so it serves any family whose layers call transformers' attention inte
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate, cycle, pairwise, product
+from itertools import accumulate, pairwise, product
 
 import torch
 import transformers
@@ -27,7 +27,7 @@ class Method:
     sparse_from: int = 2048
     key_bits: int = 2
     scale_tokens: int = 64
-    bucket_blocks: int = 256  # no flag sets it
+    bucket_blocks: int = 512  # no flag sets it
 
 
 RESA = Method("minmax", min_blocks=16, local_blocks=1, sink_blocks=0, sparse_from=0)
@@ -41,8 +41,8 @@ def minmax_scores(q, keys, method):
     return torch.maximum(mean * low, mean * high).sum(1)
 
 
-def lowbit_scores(q, keys, method):
-    """[blocks]: the logarithm of each one's estimated share of the group's attention."""
+def estimated_logits(q, keys, method):
+    """[G, T], from the low-bit copy, and from the true keys of the sink and local blocks."""
     size, levels = method.block_size, 2**method.key_bits
     newest = (len(keys) - 1) // size  # the block being written has no part in the copy
     copy = []
@@ -52,21 +52,39 @@ def lowbit_scores(q, keys, method):
         bins = ((stretch - low) / width).floor().clamp(max=levels - 1)
         copy.append((low + width / 2).half() + bins * width.half())  # stored in 16 bits
     first, last = method.sink_blocks * size, (newest + 1 - method.local_blocks) * size
-    seen = torch.cat([keys[:first], torch.cat(copy)[first:last], keys[last:]])
-    shares = (q @ seen.T).softmax(1).sum(0)
-    return torch.stack([block.sum() for block in shares.split(size)]).log()
+    return q @ torch.cat([keys[:first], torch.cat(copy)[first:last], keys[last:]]).T
 
 
-SCORES = {"minmax": minmax_scores, "lowbit": lowbit_scores, "buckets": lowbit_scores}
+def lowbit_scores(q, keys, method):
+    """[blocks]: the logarithm of each one's estimated share of the group's attention."""
+    shares = estimated_logits(q, keys, method).softmax(1).sum(0)
+    return torch.stack([block.sum() for block in shares.split(method.block_size)]).log()
 
 
-def buckets_of(blocks, room, most):
-    """Each bucket's blocks, dealt two at a time, and how many of them are read."""
-    buckets = [[] for _ in range(math.ceil(len(blocks) / most))]
-    for first, bucket in zip(range(0, len(blocks), 2), cycle(buckets)):
-        bucket += blocks[first : first + 2]
-    ends = [room * dealt // len(blocks) for dealt in accumulate(map(len, buckets))]
+def bucket_scores(logits, bucket, size):
+    """By block, the logarithm of its share of the attention that goes to its bucket."""
+    tokens = [block * size + token for block in bucket for token in range(size)]
+    shares = logits[:, tokens].softmax(1).sum(0).view(-1, size).sum(1)
+    return dict(zip(bucket, shares.log().tolist(), strict=True))
+
+
+def buckets_of(blocks, room, most, dealt):
+    """Each bucket's blocks, `dealt` at a time from the row's start, and how many are read."""
+    buckets = [[] for _ in range(math.ceil((blocks[-1] + 1) / most))]
+    for block in blocks:
+        buckets[block // dealt % len(buckets)].append(block)
+    ends = [room * count // len(blocks) for count in accumulate(map(len, buckets))]
     return zip(buckets, (end - start for start, end in pairwise([0, *ends])), strict=True)
+
+
+def contests(q, keys, method, blocks, room):
+    """The scores, by block, of each set of blocks that are ranked together, and its quota."""
+    if method.selector != "buckets":
+        scores = {"minmax": minmax_scores, "lowbit": lowbit_scores}[method.selector]
+        return [(dict(zip(blocks, scores(q, keys, method)[blocks].tolist(), strict=True)), room)]
+    logits, size = estimated_logits(q, keys, method), method.block_size
+    buckets = buckets_of(blocks, room, method.bucket_blocks, max(method.scale_tokens // size, 1))
+    return [(bucket_scores(logits, bucket, size), quota) for bucket, quota in buckets]
 
 
 class SparseOracle:
@@ -140,11 +158,9 @@ class SparseOracle:
         forced = {*blocks[: method.sink_blocks], *blocks[-method.local_blocks :]}
         if max(count, len(forced)) >= len(blocks):
             return list(blocks)
-        scores = SCORES[method.selector](q, keys, method).tolist()
-        others, room = sorted(set(blocks) - forced), max(count - len(forced), 0)
-        most, best = method.bucket_blocks if method.selector == "buckets" else len(others), []
-        for bucket, quota in buckets_of(others, room, most):
-            ranked = sorted(bucket, key=lambda block: -scores[block])
+        others, room, best = sorted(set(blocks) - forced), max(count - len(forced), 0), []
+        for scores, quota in contests(q, keys, method, others, room):
+            ranked = sorted(scores, key=scores.get, reverse=True)
             best += ranked[:quota]
             pairs = product(ranked[:quota], ranked[quota:])
             self._ties += [(head, (a, b)) for a, b in pairs if scores[a] - scores[b] < self._tie]

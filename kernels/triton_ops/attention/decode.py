@@ -7,7 +7,6 @@ falls inside a sequence, the last program to finish a run of it merges the runs.
 """
 
 from dataclasses import replace
-from functools import cache
 
 import torch
 import triton
@@ -15,7 +14,16 @@ import triton.language as tl
 from torch import Tensor
 
 from ...layout import PagedKV, Queries, Selection
-from ..launch import LOG2_E, await_inputs, card_of, ceil_div, launch, power_of_two
+from ..launch import (
+    LOG2_E,
+    arrivals_on,
+    arrives_last,
+    await_inputs,
+    card_of,
+    ceil_div,
+    launch,
+    power_of_two,
+)
 from .cache import Geometry, block_rows, find_owner, page_rows, scan_width, store_rows
 from .softmax import add_sinks, empty_softmax, finish, load_operands, merge_runs, take_in
 from .tiles import decode_tiles
@@ -77,7 +85,7 @@ def _decode(
     # Share s keeps its run of sequence b at s + b: both only grow along the work, so none collide.
     partials = q.new_empty(shares + len(queries), *out.shape[1:], dtype=torch.float32)
     log_sums = q.new_empty(partials.shape[:2], dtype=torch.float32)
-    arrivals = _arrivals(q.device, torch.cuda.current_stream(q.device) if q.is_cuda else None)
+    arrivals = arrivals_on(q.device)
     units = selection.blocks if selection else kv.table
     stride = units.shape[-1] if selection else units.stride(0)
     launch(
@@ -90,12 +98,6 @@ def _decode(
         SCAN=scan_width(queries), geo=replace(geo, paired=tiles.paired),
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
-
-
-@cache
-def _arrivals(device: torch.device, stream: torch.cuda.Stream | None) -> Tensor:
-    """A counter for each program, which kernels leave at zero. Streams must not share them."""
-    return torch.zeros(4096, dtype=torch.int32, device=device)
 
 
 @triton.jit
@@ -197,9 +199,7 @@ def _attend_runs(
             first_share = sequence_start // size
             runs = (sequence_start + tiles - 1) // size - first_share + 1
             counter = arrivals + first_share * tl.num_programs(0) + tl.program_id(0)
-            tl.debug_barrier()  # every thread's stores come before the count
-            if tl.atomic_add(counter, 1, sem="acq_rel") == runs - 1:
-                tl.store(counter, 0)
+            if arrives_last(counter, runs):
                 members = tl.arange(0, HEADS)
                 firsts = (first_share + sequence) * ALL_HEADS + first_head + members
                 merged, merged_sum = merge_runs(

@@ -1,5 +1,6 @@
 """Grouped attention, selection, eviction and the other kernels, at the sizes of the 7b shape."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -14,6 +15,7 @@ HEADS, KV_HEADS, DIM, HIDDEN, MLP, VOCABULARY = 28, 4, 128, 3584, 18944, 152_064
 GROUPED = Heads(HEADS, KV_HEADS, DIM)
 BLOCK, BITS = 16, 2
 LAYOUT = BLOCK, 1, 2  # and the sink and local blocks
+FINE_LAYOUT, FINE_RATIO = (4, 1, 4), 0.066
 DECODE_SIZES = {"cuda": [(14, 65_536), (64, 16_384), (256, 1024)], "cpu": [(4, 4096)]}
 PREFILL_TOKENS = {"cuda": 16_384, "cpu": 512}
 EVICTION_SIZES = {"cuda": (256, 2048), "cpu": (4, 512)}
@@ -44,7 +46,8 @@ def _attention(rig: Rig, rows: int, length: int) -> Iterator[Case]:
     bound_bytes = rows * blocks * KV_HEADS * 2 * DIM * problems[0].q.element_size()
     yield "minmax summaries", summarize, cache_bytes // 2 + bound_bytes, 0
     yield "minmax scores", score, bound_bytes, 0
-    encode, score = zip(*(_lowbit_calls(kernels, problem) for problem in problems), strict=True)
+    lowbit = (_lowbit_calls(kernels, problem, length) for problem in problems)
+    encode, score, choose = zip(*lowbit, strict=True)
     copy_bytes = rows * length * KV_HEADS * DIM * (BITS * PAGE // 8 + 4) // PAGE
     yield "lowbit summaries", encode, cache_bytes // 2 + copy_bytes, 0
     yield "lowbit scores", score, copy_bytes, 0
@@ -57,6 +60,9 @@ def _attention(rig: Rig, rows: int, length: int) -> Iterator[Case]:
         attend.append(problem.call(kernels.sparse_decode, top[-1]()))
     yield "top-k blocks", top, 4 * rows * KV_HEADS * (blocks + kept_blocks), 0
     yield "sparse decode", attend, cache_bytes * kept_blocks // blocks, 0
+    yield "bucket scores and choice", choose, copy_bytes, 0
+    attend = [p.call(kernels.sparse_decode, own()) for p, own in zip(problems, choose, strict=True)]
+    yield "sparse decode, small blocks", attend, int(cache_bytes * FINE_RATIO), 0
 
     for count in (8, 32):
         short = rig.problem(GROUPED, rows, length, count)
@@ -79,13 +85,15 @@ def _minmax_calls(kernels: Kernels, problem: Problem) -> tuple[Call, Call]:
     )
 
 
-def _lowbit_calls(kernels: Kernels, problem: Problem) -> tuple[Call, Call]:
-    q, kv = problem.q, problem.kv
+def _lowbit_calls(kernels: Kernels, problem: Problem, length: int) -> tuple[Call, Call, Call]:
+    """As `_minmax_calls`, and one that chooses small blocks in buckets."""
+    q, kv, queries, scale = problem.q, problem.kv, problem.queries, problem.scale
+    kept = torch.full_like(queries.kv_lens, math.ceil(length / FINE_LAYOUT[0] * FINE_RATIO))
     words = q.new_empty(1, len(kv.k), KV_HEADS, PAGE * BITS // 16, DIM, dtype=torch.int16)
     bins = q.new_empty(1, len(kv.k), KV_HEADS, 1, 2 * DIM, dtype=torch.float16)
     layers, layer = KeyCodes(words, bins, BITS, PAGE), KeyCodes(words[0], bins[0], BITS, PAGE)
     request_slots, stretches = problem.stretches(PAGE)
-    ends, scales = problem.queries.kv_lens[request_slots], _layered_scales(problem)
+    ends, scales = queries.kv_lens[request_slots], _layered_scales(problem)
     return (
         partial(
             kernels.encode_keys,
@@ -97,7 +105,8 @@ def _lowbit_calls(kernels: Kernels, problem: Problem) -> tuple[Call, Call]:
             ends,
             scales,
         ),
-        partial(kernels.score_codes, q, kv, layer, problem.queries, problem.scale, *LAYOUT),
+        partial(kernels.score_codes, q, kv, layer, queries, scale, *LAYOUT),
+        partial(kernels.top_of_buckets, q, kv, layer, queries, kept, scale, *FINE_LAYOUT),
     )
 
 

@@ -120,14 +120,14 @@ class LowBitSelector(Selector):
 
 
 class BucketSelector(LowBitSelector):
-    """The same scores, ranked within buckets, which is fast enough for very small blocks."""
+    """The same estimate, shared out and ranked within buckets, which suits very small blocks."""
 
     def choose(
         self, kernels: Kernels, cache: GroupCache, layer: Attention, rows: Choosers
     ) -> Selection:
         (q, kv, queries, kept), copy = rows, self._copy(cache, cache.place[layer.index])
         scale, layout = layer.softmax["scale"], self.sparsity.block_layout
-        return kernels.top_of_buckets(q, kv, copy, queries, kept, scale, *layout, layer.group_sinks)
+        return kernels.top_of_buckets(q, kv, copy, queries, kept, scale, *layout)
 
 
 SELECTORS: dict[str, type[Selector]] = {
