@@ -84,6 +84,10 @@ def test_a_key_is_stored_as_the_centre_of_its_bin(target, bits):
         (12, 1, 64, "half", 4, 64, 16, 0, 1),
         (2, 2, 13, torch.float32, 1, 16, 4, 5, 3),
         (20, 1, 576, "half", 2, 64, 16, 1, 2),
+        # In these, a block's tokens lie in threads that are not evenly spaced.
+        (3, 1, 16, "half", 4, 16, 8, 1, 1),
+        (3, 1, 16, "half", 2, 32, 16, 1, 1),
+        (3, 1, 16, "half", 1, 64, 32, 1, 1),
         (3, 1, 80, "half", 2, 256, 256, 1, 1),
     ],
 )
@@ -190,7 +194,7 @@ def test_buckets_with_other_settings(target, method, monkeypatch):
 
 @on_both_backends
 def test_a_rows_blocks_do_not_depend_on_how_many_programs_weigh_them(target):
-    rows = 600 if target == GPU else 25  # too many to share a bucket among programs
+    rows = 1100 if target == GPU else 13  # too many to share a bucket among programs
     case = make_case(target, [700] + [9] * rows, [1] * (1 + rows), 4, 2, 16, page_size=64)
     copy, kept = encoded(target, case, 2, 64, 4), [30] + [3] * rows
     among_many, alone, again = (

@@ -32,8 +32,8 @@ def is_sparse(shape, context, rows, shared=0.0, device="cuda"):
         (("7b", 2100, 256), False),
         (("7b", 4096, 256), True),
         (("7b", 16_384, 16), True),
-        (("7b", 65_536, 1), False),
-        (("7b", 131_072, 1), True),
+        (("7b", 16_384, 1), False),
+        (("7b", 65_536, 1), True),
         (("7b", 65_000, 14), True),
         (("7b", 32_064, 256, 0.9), False),  # a long shared prefix
         (("7b", 32_064, 256, 0.3), True),

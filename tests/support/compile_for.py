@@ -5,7 +5,9 @@ The wrappers are called as usual, on CPU tensors, with a driver that only names 
 """
 
 import importlib
+import json
 import pkgutil
+import re
 import sys
 from types import SimpleNamespace
 
@@ -48,10 +50,27 @@ def calls(prefixes):
     return [call for own in members for name, call in own.items() if name.startswith(prefixes)]
 
 
+def reduces_wrongly(ir):
+    """Triton 3.6 shuffles the wrong lanes if those along a reduced axis are not evenly spaced."""
+    lanes = dict(re.findall(r"(#linear\d*) = #ttg.linear<.*?lane = (\[\[.*?\]\])", ir))
+    reduction = r'"tt.reduce".*?axis = (\d+).*?\n *}\) : \(tensor<(.*?)\) ->'
+    for axis, layout in re.findall(reduction, ir, re.DOTALL):
+        axis, name = int(axis), re.search(r"#linear\d*", layout)
+        for sliced in re.findall(r"dim = (\d+)", layout.split("tensor<")[0]):
+            axis += axis >= int(sliced)
+        bits = [
+            bit for bit, at in enumerate(json.loads(lanes[name[0]]) if name else []) if at[axis]
+        ]
+        if bits and bits[-1] - bits[0] >= len(bits):
+            return True
+    return False
+
+
 if __name__ == "__main__":
     card = CARDS[int(sys.argv[1])]
     binaries = pretend(card)
     for call in calls(tuple(sys.argv[2:])):
         call()
     for binary in binaries:
+        assert not reduces_wrongly(binary.asm["ttgir"]), binary.name
         print(binary.name, binary.metadata.shared, card.shared_bytes)

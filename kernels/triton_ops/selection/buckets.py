@@ -12,25 +12,15 @@ from triton.language.target_info import cuda_capability_geq
 
 from ... import layout
 from ...layout import KeyCodes, PagedKV, Queries, Selection
-from ..attention.cache import Geometry, page_row
-from ..launch import (
-    LOG2_E,
-    arrivals_on,
-    arrives_last,
-    await_inputs,
-    card_of,
-    ceil_div,
-    launch,
-    power_of_two,
-)
+from ..attention.cache import Geometry, find_owner, page_row
+from ..launch import LOG2_E, arrivals_on, arrives_last, await_inputs, card_of, ceil_div, launch
 from .blocks import channel_tile, threshold_of
 from .estimate import MOST_HEADS, STAGES, block_masses, load_probe, mass_dtype, padded_group
 
-WARPS_PER_SM = 16
-MOST_PARTS = 8  # programs that weigh one bucket
-AHEAD = 4
-REGISTERS = 128
+LANE_REGISTERS = 2048  # of a multiprocessor; they bound the warps that it runs at once
+MOST_PARTS = tl.constexpr(8)  # programs that weigh one bucket
 LANES = tl.constexpr(32)
+SCANNED = tl.constexpr(128)  # sequences at once; a wider scan costs every program microseconds
 
 
 def top_of_buckets(
@@ -53,28 +43,66 @@ def top_of_buckets(
     kept: [B] int32, enough for the sink and local blocks; at least one block is local
     """
     geo, card, batch = Geometry.of(q, kv), card_of(q.device), len(queries)
-    width, warps = kv.table.shape[1] * geo.page_size // block_size, ceil_div(copy.stretch, 128)
-    buckets = ceil_div(width, layout.BUCKET_BLOCKS)
-    room = card.multiprocessors * WARPS_PER_SM // (warps * batch * geo.kv_heads * buckets)
-    parts = min(MOST_PARTS, max(1, power_of_two(room + 1) // 2))
-    masses = q.new_empty(
-        batch, geo.kv_heads, buckets, geo.group, layout.BUCKET_BLOCKS, dtype=mass_dtype(q)
-    )
+    width, tile = kv.table.shape[1] * geo.page_size // block_size, channel_tile(geo.dim)
+    warps, registers = ceil_div(copy.stretch, 128), 128 if tile <= 128 else 255
+    wave = card.multiprocessors * (LANE_REGISTERS // registers) // warps
+    buckets = batch * geo.kv_heads * ceil_div(width, layout.BUCKET_BLOCKS)
+    masses = q.new_empty(buckets, geo.group, layout.BUCKET_BLOCKS, dtype=mass_dtype(q))
     blocks = kept.new_empty(batch, geo.kv_heads, width)
     launch(
-        _top_of_bucket, (batch * geo.kv_heads * parts, buckets), card,
+        _top_of_bucket, (ceil_div(buckets, wave) * wave,), card,
         q, copy.words, copy.bins, masses, arrivals_on(q.device), blocks, width,
         kv.table, kv.table.stride(0), queries.first_rows, queries.request_slots, queries.kv_lens,
-        kept, sink_blocks, local_blocks, scale * LOG2_E.value, parts,
+        batch, kept, sink_blocks, local_blocks, scale * LOG2_E.value, wave,
         BLOCK=block_size, STRETCH=copy.stretch, BITS=copy.bits, BUCKET=layout.BUCKET_BLOCKS,
-        HEADS=min(padded_group(geo), MOST_HEADS), TILE=channel_tile(geo.dim), AHEAD=AHEAD,
+        HEADS=min(padded_group(geo), MOST_HEADS), TILE=tile,
         RANKED=max(n for n in range(1, 9) if geo.group % n == 0), geo=geo,
-        num_warps=warps, num_stages=STAGES, maxnreg=REGISTERS,
+        num_warps=warps, num_stages=STAGES, maxnreg=registers,
     )  # fmt: skip
     return Selection(blocks, kept, block_size)
 
 
-@triton.jit(do_not_specialize=["width", "table_stride", "sink", "local", "parts"])
+@triton.jit
+def _extent(
+    kv_len: tl.tensor, sink: tl.tensor, local: tl.tensor, BLOCK: tl.constexpr, BUCKET: tl.constexpr
+) -> tl.tuple:
+    """A row's blocks, one past the last that is scored (or `sink`), and a KV head's buckets."""
+    count = tl.cdiv(kv_len, BLOCK)
+    end = tl.maximum(count - local, sink)
+    return count, end, tl.where(count > 0, tl.cdiv(tl.where(end > sink, end, 1), BUCKET), 0)
+
+
+@triton.jit
+def _find_work(
+    rows: tl.tuple, wave: tl.tensor, BLOCK: tl.constexpr, BUCKET: tl.constexpr, HEADS: tl.constexpr
+) -> tl.tuple:
+    """This program's sequence, its bucket's number there and in the batch, its part, and the parts.
+
+    Buckets are numbered with no gaps, since idle programs between them would leave some of the
+    card's schedulers with all the work. Those of the last wave are split, so that they fill it.
+    """
+    kv_lens, batch, sink, local = rows
+    total = 0
+    for start in tl.range(0, batch, SCANNED, num_stages=1):
+        entries = start + tl.arange(0, SCANNED)
+        lengths = tl.load(kv_lens + entries, entries < batch, other=0)
+        total += tl.sum(_extent(lengths, sink, local, BLOCK, BUCKET)[2], 0) * HEADS
+    program, whole = tl.program_id(0), total // wave * wave
+    parts = tl.minimum(wave // tl.maximum(total - whole, 1), MOST_PARTS)
+    parts = tl.where(program < whole, 1, parts)
+    number = whole + (program - whole) // parts
+
+    sequence, before, seen = 0, 0, 0
+    for start in tl.range(0, batch, SCANNED, num_stages=1):
+        entries = start + tl.arange(0, SCANNED)
+        lengths = tl.load(kv_lens + entries, entries < batch, other=0)
+        sizes = _extent(lengths, sink, local, BLOCK, BUCKET)[2] * HEADS
+        earlier, theirs = find_owner(sizes, number - seen)
+        sequence, before, seen = sequence + earlier, before + theirs, seen + tl.sum(sizes, 0)
+    return sequence, number - before, number, (program - whole) % parts, parts
+
+
+@triton.jit(do_not_specialize=["width", "table_stride", "batch", "sink", "local", "wave"])
 def _top_of_bucket(
     q: tl.tensor,
     words: tl.tensor,
@@ -88,18 +116,18 @@ def _top_of_bucket(
     first_rows: tl.tensor,
     request_slots: tl.tensor,
     kv_lens: tl.tensor,
+    batch: tl.tensor,
     kept: tl.tensor,
     sink: tl.tensor,
     local: tl.tensor,
     scale: tl.tensor,
-    parts: tl.tensor,
+    wave: tl.tensor,
     BLOCK: tl.constexpr,
     STRETCH: tl.constexpr,
     BITS: tl.constexpr,
     BUCKET: tl.constexpr,
     HEADS: tl.constexpr,
     TILE: tl.constexpr,
-    AHEAD: tl.constexpr,
     RANKED: tl.constexpr,
     geo: tl.constexpr,
 ) -> None:
@@ -108,49 +136,39 @@ def _top_of_bucket(
     The list has each bucket's choice in turn, and then the sink and local blocks.
     """
     BLOCKS: tl.constexpr = STRETCH // BLOCK
-    line, part, bucket = tl.program_id(0) // parts, tl.program_id(0) % parts, tl.program_id(1)
-    sequence, head = line // geo.kv_heads, line % geo.kv_heads
-    kv_len = tl.load(kv_lens + sequence)
-    count = tl.cdiv(kv_len, BLOCK)
-    scored = tl.maximum(count - sink - local, 0)
-    end = tl.where(scored > 0, sink + scored, 0)
-    buckets = tl.maximum(tl.cdiv(end, BUCKET), 1)
-    if bucket >= buckets:
+    PER_PAGE: tl.constexpr = geo.page_size // BLOCK
+    rows = kv_lens, batch, sink, local
+    sequence, place, number, part, parts = _find_work(rows, wave, BLOCK, BUCKET, geo.kv_heads)
+    if sequence >= batch:
         return
-    pages = table + tl.load(request_slots + sequence) * table_stride
+    bucket, head = place // geo.kv_heads, place % geo.kv_heads
+    kv_len = tl.load(kv_lens + sequence)
+    count, end, buckets = _extent(kv_len, sink, local, BLOCK, BUCKET)
+    scored = end - sink
     wanted = tl.load(kept + sequence) - (count - scored)
-    q_row = (tl.load(first_rows + sequence) * geo.kv_heads + head).to(tl.int64) * geo.group
-    chosen += line.to(tl.int64) * width
-    own = line * tl.num_programs(1) + bucket
-    masses += own.to(tl.int64) * geo.group * BUCKET
-
     # In proportion to the blocks that were dealt, so that no bucket is asked for too many.
     first = _dealt_before(bucket, buckets, sink, end, BLOCKS) * wanted // tl.maximum(scored, 1)
     stop = _dealt_before(bucket + 1, buckets, sink, end, BLOCKS) * wanted // tl.maximum(scored, 1)
     first, stop = first.to(tl.int32), stop.to(tl.int32)
-    turns = tl.cdiv(tl.cdiv(end, BLOCKS) - bucket, buckets)
-    every = tl.arange(0, BUCKET // BLOCKS)
-    leaders = (every * buckets + bucket) * BLOCKS  # the first block of each stretch
-    places = _cached_at(leaders, leaders < end, pages, geo.page_size // BLOCK)
-    if AHEAD > 0:
-        PER_PAGE: tl.constexpr = geo.page_size // STRETCH
-        rows = (places // BLOCKS // PER_PAGE * geo.kv_heads + head) * PER_PAGE
-        rows = (rows + places // BLOCKS % PER_PAGE).to(tl.int64)
-        is_early = (leaders < end) & (every % parts == part) & (every < AHEAD * parts)
-        _prefetch(words, rows, is_early, STRETCH * BITS // 16 * geo.dim)
-        _prefetch(bins, rows, is_early, 2 * geo.dim)
+
+    pages = table + tl.load(request_slots + sequence) * table_stride
+    q_row = (tl.load(first_rows + sequence) * geo.kv_heads + head).to(tl.int64) * geo.group
+    chosen += (sequence * geo.kv_heads + head).to(tl.int64) * width
+    masses += number.to(tl.int64) * geo.group * BUCKET
+    leaders = (tl.arange(0, BUCKET // BLOCKS) * buckets + bucket) * BLOCKS  # of its stretches
+    places = _cached_at(leaders, leaders < tl.minimum(end, count), pages, PER_PAGE)
     recent = (page_row(pages, head, (end - 1) * BLOCK, kv_len, geo) // STRETCH).to(tl.int64)
     await_inputs()
-
     if bucket == 0 and part == 0:
         for start in tl.range(0, count - scored, LANES, num_stages=1):
             forced = start + tl.arange(0, LANES)
-            blocks = forced + tl.where(forced < sink, 0, scored)
-            at = _cached_at(blocks, blocks < count, pages, geo.page_size // BLOCK)
-            tl.store(chosen + wanted + forced, at, blocks < count)
+            own = forced + tl.where(forced < sink, 0, scored)
+            at = _cached_at(own, own < count, pages, PER_PAGE)
+            tl.store(chosen + wanted + forced, at, own < count)
     if first == stop:
         return
 
+    turns = tl.cdiv(tl.cdiv(end, BLOCKS) - bucket, buckets)
     for first_head in range(0, geo.group, HEADS):
         members = first_head + tl.arange(0, HEADS)
         real = members < geo.group
@@ -163,11 +181,11 @@ def _top_of_bucket(
             weighed = block_masses(probe, words, bins, row, BLOCK, STRETCH, BITS, TILE, geo.dim)
             blocks = stretch * BLOCKS + tl.arange(0, BLOCKS)[:, None]
             weighed = tl.where((blocks >= sink) & (blocks < end), weighed, float("-inf"))
-            tl.store(targets + turn * BLOCKS, weighed, real[None, :])
+            tl.store(targets + turn * BLOCKS, weighed, real[None, :], eviction_policy="evict_last")
 
     tl.debug_barrier()
     if parts > 1:  # noqa: SIM102  # Triton's `and` would evaluate both sides
-        if not arrives_last(arrivals + own, parts):
+        if not arrives_last(arrivals + number % wave, parts):
             return
     scores = _shares(masses, tl.arange(0, BUCKET) < turns * BLOCKS, RANKED, geo.group)
     within = tl.arange(0, BLOCKS)[None, :]
@@ -175,18 +193,19 @@ def _top_of_bucket(
     picked = _highest(scores, (blocks >= sink) & (blocks < end), stop - first)
     listed = chosen + first + tl.cumsum(picked.to(tl.int32), 0) - 1
     tl.store(listed, (places[:, None] + within).reshape(BUCKET), picked)
+    _discard(masses, geo.group * BUCKET * masses.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit
-def _prefetch(tensor: tl.tensor, rows: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """Start these rows of 16-bit values on their way to L2."""
-    if cuda_capability_geq(9, 0) and WIDTH % 8 == 0:
-        code: tl.constexpr = (
-            "{.reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, 0; "
-            f"@p cp.async.bulk.prefetch.L2.global [$1], {2 * WIDTH};}}"
-        )
-        operands = [tensor + rows * WIDTH, wanted.to(tl.int32)]
-        tl.inline_asm_elementwise(code, "=r,l,r", operands, tl.int32, is_pure=False, pack=1)
+def _discard(scratch: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Drop it from L2, which would otherwise write it to memory."""
+    LINE: tl.constexpr = 128
+    if cuda_capability_geq(8, 0) and BYTES % LINE == 0:
+        code: tl.constexpr = f"discard.global.L2 [$1], {LINE}; mov.b32 $0, 0;"
+        for first in tl.static_range(0, BYTES, LINE * LANES):
+            lines = tl.minimum(first + tl.arange(0, LANES) * LINE, BYTES - LINE)
+            starts = scratch.to(tl.pointer_type(tl.int8)) + lines
+            tl.inline_asm_elementwise(code, "=r,l", [starts], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -39,12 +39,6 @@ def fast_log2(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def log_sum(logs: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    peak = tl.max(logs, AXIS)
-    return peak + fast_log2(tl.sum(tl.exp2(logs - tl.expand_dims(peak, AXIS)), AXIS))
-
-
-@triton.jit
 def _field(words: tl.tensor, PLACE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """The codes at bit PLACE as float16, times their place value within their byte."""
     MASK: tl.constexpr = ((1 << BITS) - 1) << PLACE % 8
@@ -145,5 +139,23 @@ def block_masses(
     gains = field_gain[:, None, None] * gain[None, None, :]
     offset = tl.trans(offset) * gain[None, :] - typical[None, :]
     by_field = products.reshape(FIELDS, WORDS, HEADS) * gains + offset[None, :, :]
-    masses = log_sum(by_field.permute(1, 0, 2).reshape(STRETCH // BLOCK, BLOCK, HEADS), 1)
-    return tl.clamp(masses, -FLOAT16_MAX, FLOAT16_MAX)
+    return tl.clamp(_sum_by_block(by_field, BLOCK), -FLOAT16_MAX, FLOAT16_MAX)
+
+
+@triton.jit
+def _sum_by_block(logits: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Log-sum-exps [blocks, HEADS], of logits [fields in a word, words, HEADS].
+
+    Fields and words stay on axes of their own: Triton 3.6 reduces the wrong threads if an axis lies
+    across threads that are not evenly spaced.
+    """
+    ALL_FIELDS: tl.constexpr = logits.shape[0]
+    ALL_WORDS: tl.constexpr = logits.shape[1]
+    HEADS: tl.constexpr = logits.shape[2]
+    FIELDS: tl.constexpr = min(ALL_FIELDS, BLOCK)
+    WORDS: tl.constexpr = BLOCK // FIELDS
+    logits = logits.reshape(ALL_FIELDS // FIELDS, FIELDS, ALL_WORDS // WORDS, WORDS, HEADS)
+    peak = tl.max(tl.max(logits, 1), 2)
+    total = tl.sum(tl.sum(tl.exp2(logits - peak[:, None, :, None, :]), 1), 2)
+    masses = (peak + fast_log2(total)).permute(1, 0, 2)
+    return masses.reshape(ALL_FIELDS * ALL_WORDS // BLOCK, HEADS)

@@ -15,7 +15,6 @@ from .estimate import (
     block_masses,
     fast_log2,
     load_probe,
-    log_sum,
     mass_dtype,
     padded_group,
 )
@@ -85,7 +84,9 @@ def _accumulate(running: tl.tuple, logs: tl.tensor) -> tl.tuple:
 @triton.jit
 def _log_total(running: tl.tuple) -> tl.tensor:
     """[HEADS], of such sums [ROWS, HEADS]."""
-    return log_sum(running[0] + fast_log2(running[1]), 0)
+    logs = running[0] + fast_log2(running[1])
+    peak = tl.max(logs, 0)
+    return peak + fast_log2(tl.sum(tl.exp2(logs - peak[None, :]), 0))
 
 
 @triton.jit

@@ -21,9 +21,9 @@ class Pace(NamedTuple):
     attention_flops: int  # done in the time that a byte is read
 
 
-# Fitted to decode steps of the 1.5b, 7b and v2-lite shapes on an H100, under `--sparse`. The cost
-# of a layer is that of a single row.
-GROUPED = Pace(100 << 20, sparse_share=0.2, attention_flops=160)
+# Fitted to decode steps of the 1.5b, 7b and v2-lite shapes on an H100. The cost of a layer is that
+# of a single row.
+GROUPED = Pace(48 << 20, sparse_share=0.2, attention_flops=160)
 LATENT = Pace(192 << 20, sparse_share=0.65, attention_flops=80)
 
 

@@ -14,14 +14,14 @@ def call_blocks():
     ops.summarize_blocks(kv.k[None], bounds[None], kv.table, ints(4), ints(4))
     scores = ops.score_blocks(q, kv, bounds, queries)
     ops.sparse_decode(*arguments, ops.top_blocks(scores, kv, queries, ints(4), 16, 1, 1))
-    for bits, stretch, shape in [
-        (2, 64, (28, 4, 128, 128, half)),
-        (4, 16, (4, 4, 13, 13, torch.float32)),
+    for bits, stretch, block, shape in [
+        (2, 64, 16, (28, 4, 128, 128, half)),
+        (4, 16, 8, (4, 4, 13, 13, torch.float32)),
     ]:
         own_q, own_kv, *_ = attention_arguments(*shape)
         copy = KeyCodes(own_kv.k.short(), own_kv.k.half(), bits, stretch)
         ops.encode_keys(own_kv.k[None], copy, kv.table, ints(4), ints(4), ints(4))
-        ops.score_codes(own_q, own_kv, copy, queries, 1.0, 16, 1, 2)
+        ops.score_codes(own_q, own_kv, copy, queries, 1.0, block, 1, 2)
     copy = KeyCodes(kv.k.short(), kv.k.half(), 2, 64)
     ops.top_of_buckets(q, kv, copy, queries, ints(4), 1.0, 4, 2, 4)
 
