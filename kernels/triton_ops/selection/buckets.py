@@ -140,6 +140,7 @@ def _top_of_bucket(
     rows = kv_lens, batch, sink, local
     sequence, place, number, part, parts = _find_work(rows, wave, BLOCK, BUCKET, geo.kv_heads)
     if sequence >= batch:
+        await_inputs()  # or a batch of padding would end before the kernel that came before it
         return
     bucket, head = place // geo.kv_heads, place % geo.kv_heads
     kv_len = tl.load(kv_lens + sequence)
@@ -181,9 +182,10 @@ def _top_of_bucket(
             weighed = block_masses(probe, words, bins, row, BLOCK, STRETCH, BITS, TILE, geo.dim)
             blocks = stretch * BLOCKS + tl.arange(0, BLOCKS)[:, None]
             weighed = tl.where((blocks >= sink) & (blocks < end), weighed, float("-inf"))
+            # Kept in L2 for the ranking, while the codes stream past.
             tl.store(targets + turn * BLOCKS, weighed, real[None, :], eviction_policy="evict_last")
 
-    tl.debug_barrier()
+    tl.debug_barrier()  # a thread ranks what others stored
     if parts > 1:  # noqa: SIM102  # Triton's `and` would evaluate both sides
         if not arrives_last(arrivals + number % wave, parts):
             return
@@ -234,10 +236,8 @@ def _dealt_before(
 ) -> tl.tensor:
     """How many of the blocks from `begin` to `end` go to earlier buckets, in int64."""
     deal, earlier = DEALT * buckets, DEALT * bucket
-    whole = (end // deal - begin // deal) * earlier
-    return (whole + tl.minimum(end % deal, earlier) - tl.minimum(begin % deal, earlier)).to(
-        tl.int64
-    )
+    in_part = tl.minimum(end % deal, earlier) - tl.minimum(begin % deal, earlier)
+    return ((end // deal - begin // deal) * earlier + in_part).to(tl.int64)
 
 
 @triton.jit
@@ -245,9 +245,8 @@ def _highest(scores: tl.tensor, is_scored: tl.tensor, wanted: tl.tensor) -> tl.t
     """Marks so many of the scored blocks."""
     BUCKET: tl.constexpr = scores.shape[0]
     # A score's last bits give way to the block's place, so no two tie and the earlier wins.
-    ranks = scores.to(tl.int32, bitcast=True) & (2**31 - BUCKET) | (
-        BUCKET - 1 - tl.arange(0, BUCKET)
-    )
+    ranks = scores.to(tl.int32, bitcast=True) & (2**31 - BUCKET)
+    ranks |= BUCKET - 1 - tl.arange(0, BUCKET)
     ranks = tl.where(is_scored, ranks, -1)
     low, high = tl.min(ranks & (2**31 - 1), 0), tl.max(ranks, 0)
     low, _ = threshold_of(ranks, wanted, low, high, tl.sum(is_scored.to(tl.int32), 0))
