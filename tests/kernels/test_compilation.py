@@ -8,10 +8,11 @@ import pytest
 
 import support
 from sparsegen.kernels import triton_ops
+from support.compile_for import reduces_wrongly
 
 
 def compiled_to_fit(capability, *prefixes):
-    """The kernels' names. None takes more shared memory than the card has."""
+    """The kernels' names. None takes more shared memory than the card has, or reduces wrongly."""
     quick = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     environment = {**os.environ, **quick, "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "support.compile_for", str(capability), *prefixes]
@@ -39,3 +40,12 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(capability):
 )
 def test_so_do_the_slowest_forms_and_those_that_differ_on_other_cards(capability, prefixes):
     assert compiled_to_fit(capability, *prefixes) >= {"_attend_runs", "_attend_tile"}
+
+
+@pytest.mark.parametrize(("axis", "is_wrong"), [(0, False), (1, True), (2, False)])
+def test_a_reduction_over_unevenly_spaced_lanes_is_noticed(axis, is_wrong):
+    lanes = "[[0, 0, 2], [0, 0, 4], [0, 4, 0], [1, 0, 0], [0, 1, 0]]"
+    ir = f"""#linear1 = #ttg.linear<{{register = [[0, 0, 1], [0, 2, 0]], lane = {lanes}}}>
+    %peak = "tt.reduce"(%logits) <{{axis = {axis} : i32}}> ({{
+    }}) : (tensor<2x8x8xf32, #linear1>) -> tensor<f32>"""
+    assert reduces_wrongly(ir) == is_wrong

@@ -20,10 +20,13 @@ def evict(*shape, window, is_fp8=False):
 
 
 def call_eviction():
-    evict(16, 8, 128, 128, torch.bfloat16, window=32)
+    state = evict(16, 8, 128, 128, torch.bfloat16, window=32)
+    ops.blend_scores(state, torch.zeros(4, 8, 256), 0.1, 7)
+
+
+def slow_eviction():
     evict(128, 1, 576, 512, torch.bfloat16, window=64)
-    state = evict(4, 4, 13, 13, torch.float32, window=5)
-    ops.blend_scores(state, torch.zeros(4, 4, 256), 0.1, 7)
+    evict(4, 4, 13, 13, torch.float32, window=5)
 
 
 def call_fp8_eviction():

@@ -44,11 +44,13 @@ def slow_sparse_prefill():
     prefill_sparsely(4, 2, 128, 128, torch.float32)
 
 
-def call_latent_selection():
-    half = torch.bfloat16
-    q, kv, queries, *_ = attention_arguments(16, 1, 576, 512, half)
+def slow_latent_selection():
+    q, kv, queries, *_ = attention_arguments(16, 1, 576, 512, torch.bfloat16)
     copy = KeyCodes(kv.k.short(), kv.k.half(), 2, 64)
     ops.score_codes(q, kv, copy, queries, 1.0, 16, 1, 2, sinks=torch.zeros(16))
     ops.top_of_buckets(q, kv, copy, queries, ints(4), 1.0, 4, 1, 4)
-    q, kv, *_ = attention_arguments(64, 1, 128, 128, half)
+
+
+def call_indexer():
+    q, kv, queries, *_ = attention_arguments(64, 1, 128, 128, torch.bfloat16)
     ops.top_tokens(ops.score_tokens(q, q[..., 0], kv, queries, 8), kv, queries, ints(4), 8)
