@@ -5,6 +5,7 @@ import torch
 
 from support.codes import decoded, quantized
 from support.engines import (
+    NEWEST,
     THIN,
     every_block_kept,
     load,
@@ -18,7 +19,7 @@ MODES = {
     "dense": {"preset": "dense"},
     "sparse": THIN,
     "minmax": THIN | {"selector": "minmax"},
-    "newest": THIN | {"rectify_newest": True},
+    "newest": NEWEST,
     "unrectified": THIN | {"rectify_every": 0, "sparse_from": 50},
 }
 

@@ -8,14 +8,14 @@ import torch
 
 from ....kernels.backend import Kernels
 from ....kernels.layout import Drafts, Draws, KeyCodes, Norm, ScoreState
+from ...config.options import usual_sparsity
 from ...config.settings import USUAL_INTERVAL, USUAL_WINDOW
 from .problems import PAGE, Call, Case, Heads, Problem, Rig
 
 HEADS, KV_HEADS, DIM, HIDDEN, MLP, VOCABULARY = 28, 4, 128, 3584, 18944, 152_064
 GROUPED = Heads(HEADS, KV_HEADS, DIM)
-BLOCK, BITS = 16, 2
-LAYOUT = BLOCK, 1, 2  # and the sink and local blocks
-FINE_LAYOUT, FINE_RATIO = (4, 1, 4), 0.066
+COARSE, FINE = usual_sparsity("sparse"), usual_sparsity("auto")
+BLOCK, BITS, LAYOUT = COARSE.block_size, COARSE.key_bits, COARSE.block_layout
 DECODE_SIZES = {"cuda": [(14, 65_536), (64, 16_384), (256, 1024)], "cpu": [(4, 4096)]}
 PREFILL_TOKENS = {"cuda": 16_384, "cpu": 512}
 EVICTION_SIZES = {"cuda": (256, 2048), "cpu": (4, 512)}
@@ -40,7 +40,7 @@ def _attention(rig: Rig, rows: int, length: int) -> Iterator[Case]:
     cache_bytes, blocks = problems[0].cache_bytes, length // BLOCK
     yield "dense decode", [problem.call(kernels.decode) for problem in problems], cache_bytes, 0
 
-    kept_blocks = max(16, -(-blocks // 10))
+    kept_blocks = math.ceil(blocks * COARSE.sparse_ratio)
     kept = torch.full((rows,), kept_blocks, device=device, dtype=torch.int32)
     summarize, score = zip(*(_minmax_calls(kernels, problem) for problem in problems), strict=True)
     bound_bytes = rows * blocks * KV_HEADS * 2 * DIM * problems[0].q.element_size()
@@ -62,7 +62,7 @@ def _attention(rig: Rig, rows: int, length: int) -> Iterator[Case]:
     yield "sparse decode", attend, cache_bytes * kept_blocks // blocks, 0
     yield "bucket scores and choice", choose, copy_bytes, 0
     attend = [p.call(kernels.sparse_decode, own()) for p, own in zip(problems, choose, strict=True)]
-    yield "sparse decode, small blocks", attend, int(cache_bytes * FINE_RATIO), 0
+    yield "sparse decode, small blocks", attend, int(cache_bytes * FINE.sparse_ratio), 0
 
     for count in (8, 32):
         short = rig.problem(GROUPED, rows, length, count)
@@ -88,7 +88,7 @@ def _minmax_calls(kernels: Kernels, problem: Problem) -> tuple[Call, Call]:
 def _lowbit_calls(kernels: Kernels, problem: Problem, length: int) -> tuple[Call, Call, Call]:
     """As `_minmax_calls`, and one that chooses small blocks in buckets."""
     q, kv, queries, scale = problem.q, problem.kv, problem.queries, problem.scale
-    kept = torch.full_like(queries.kv_lens, math.ceil(length / FINE_LAYOUT[0] * FINE_RATIO))
+    kept = torch.full_like(queries.kv_lens, math.ceil(length / FINE.block_size * FINE.sparse_ratio))
     words = q.new_empty(1, len(kv.k), KV_HEADS, PAGE * BITS // 16, DIM, dtype=torch.int16)
     bins = q.new_empty(1, len(kv.k), KV_HEADS, 1, 2 * DIM, dtype=torch.float16)
     layers, layer = KeyCodes(words, bins, BITS, PAGE), KeyCodes(words[0], bins[0], BITS, PAGE)
@@ -106,7 +106,7 @@ def _lowbit_calls(kernels: Kernels, problem: Problem, length: int) -> tuple[Call
             scales,
         ),
         partial(kernels.score_codes, q, kv, layer, queries, scale, *LAYOUT),
-        partial(kernels.top_of_buckets, q, kv, layer, queries, kept, scale, *FINE_LAYOUT),
+        partial(kernels.top_of_buckets, q, kv, layer, queries, kept, scale, *FINE.block_layout),
     )
 
 
