@@ -110,10 +110,10 @@ def test_products(target, tokens, hopper_tiles):
     assert_close(plain, FORMULAS["gelu"](expected), target.half)
 
 
-@pytest.mark.parametrize("outputs", [8500, 12_200, 15_300, 18_900])
+@pytest.mark.parametrize("outputs", [15_300, 18_900])
 def test_a_gated_product_of_a_large_batch(target, outputs, hopper_tiles):
     """Each width takes another tile, and does not fill the last."""
-    tokens, depth = (200, 1536) if target == GPU else (100, 128)
+    tokens, depth = (240, 1536) if target == GPU else (100, 128)
     x = target.randn(tokens, depth, dtype=target.half)
     weight = (target.randn(2 * outputs, depth) / depth**0.5).to(target.half)
     gate, up = (x.float() @ weight.float().T).chunk(2, 1)

@@ -107,14 +107,7 @@ EXPERT_TILES: dict[str, dict[float, ProductTiles]] = {
     "fp8": MODEST_EXPERT_TILES | {ANY: ProductTiles(128, 128, 64, 8, 3)},
     "other cards": MODEST_EXPERT_TILES | {ANY: MODEST_EXPERT_TILES[64]},
 }
-# Of a gated product in half precision, from the narrowest to the widest.
-GATED_BATCHES = (
-    BatchTiles(128, 64, 8, 1, 8, 3),
-    BatchTiles(128, 64, 32, 1, 8, 5),
-    BatchTiles(128, 128, 0, 1, 8, 4),
-    BatchTiles(128, 128, 16, 1, 8, 4),
-)
-LEAST_WAVE = 0.6  # of the multiprocessors; with fewer busy, cuBLAS is faster than a batch's tiles
+GATED_BATCHES = BatchTiles(128, 128, 0, 1, 8, 4), BatchTiles(128, 128, 16, 1, 8, 4)
 WIDENING_TOKENS = 1024  # more make up for a half-precision copy of coded weights, for cuBLAS
 LONG_PREFILL = 4096  # tokens, from which a product takes in the small operation after it
 MOST_PARTS = 8
@@ -148,20 +141,22 @@ def product_tiles(
         return replace(tiles, prefetched=512) if tiles and tokens <= 16 else tiles
     if tokens <= 16:
         return ProductTiles(16, 64, 128, warps=4, stages=3, prefetched=256)
-    if gated and tokens > 64 and (batch := first_in_a_wave(GATED_BATCHES, 1, matrix, card)):
+    # A wave for each tile of tokens. cuBLAS would spend less on a second that is far from full.
+    is_batch = gated and (64 < tokens <= 128 or tokens > 224)
+    if is_batch and (batch := first_in_a_wave(GATED_BATCHES, 1, matrix, card, least=0.9)):
         return batch
     return ProductTiles(_width(tokens), 64, 64, 4, stages=3) if gated and tokens <= 128 else None
 
 
 def first_in_a_wave(
-    choices: tuple[BatchTiles, ...], tokens: int, matrix: Matrix, card: Card
+    choices: tuple[BatchTiles, ...], tokens: int, matrix: Matrix, card: Card, least: float
 ) -> BatchTiles | None:
-    """The first whose programs make one wave, if they fill enough of it."""
+    """The first whose programs make one wave, if they fill at least this share of it."""
     for tiles in choices:
         columns = ceil_div(matrix.outputs, tiles.main + tiles.rest)
         programs = ceil_div(tokens, tiles.tokens) * columns * tiles.parts
         if programs <= card.multiprocessors:
-            return tiles if programs >= LEAST_WAVE * card.multiprocessors else None
+            return tiles if programs >= least * card.multiprocessors else None
     return None
 
 

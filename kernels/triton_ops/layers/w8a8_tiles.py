@@ -12,6 +12,7 @@ from ..launch import Card, ceil_div, power_of_two
 from .matrix import Matrix
 from .tiles import (
     ANY,
+    GATED_BATCHES,
     MOST_PARTS,
     PREFETCHED_BYTES,
     PREFETCHING_TOKENS,
@@ -37,9 +38,9 @@ class CodeTiles(NamedTuple):
 # batch, or else goes to cuBLAS.
 FEW_TOKENS, BATCH_TOKENS = 64, 384
 LONG_SUM = 8192  # inputs, which are worth cutting into parts
+LEAST_WAVE = 0.6  # of the multiprocessors
 SHORT_SUMS = BatchTiles(64, 64, 0, 1, 4, 8), BatchTiles(64, 128, 0, 1, 4, 8)
 LONG_SUMS = BatchTiles(128, 64, 0, 2, 8, 8), BatchTiles(128, 128, 0, 2, 8, 7)
-GATED_BATCHES = BatchTiles(128, 128, 0, 1, 8, 4), BatchTiles(128, 128, 16, 1, 8, 4)
 # By the most tokens that they serve, or that an expert gets on average.
 CODE_TILES: dict[Kind, dict[float, CodeTiles]] = {
     "wide": {
@@ -87,9 +88,9 @@ def batch_tiles(tokens: int, matrix: Matrix, card: Card, kind: Kind) -> BatchTil
     if not card.is_hopper or tokens > BATCH_TOKENS:
         return None
     if matrix.gated:  # a wave for each tile of tokens
-        return first_in_a_wave(GATED_BATCHES, 1, matrix, card)
+        return first_in_a_wave(GATED_BATCHES, 1, matrix, card, LEAST_WAVE)
     choices = LONG_SUMS if kind == "split" and matrix.depth >= LONG_SUM else SHORT_SUMS
-    return first_in_a_wave(choices, tokens, matrix, card)
+    return first_in_a_wave(choices, tokens, matrix, card, LEAST_WAVE)
 
 
 def code_tiles(tokens: float, matrix: Matrix, card: Card, kind: Kind) -> ProductTiles:
