@@ -8,7 +8,9 @@ Prose is from Debian's /usr/share/common-licenses; code and docs are Python's ow
 import argparse
 import inspect
 import json
+import platform
 import statistics
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -16,6 +18,7 @@ from tokenizers import Tokenizer
 
 from sparsegen.cli.flags import DEFAULT_MODEL
 
+PYTHON_OF_THE_DOCS = "3.11.7"  # even a patch release changes some of the texts
 LICENCES = Path("/usr/share/common-licenses")
 REFERENCE_TOKENS = 320
 SHIFT_TOKENS = 8  # between the starts of a text's copies, so that they share no prefix
@@ -34,6 +37,12 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--copies", type=int, default=1, choices=range(1, 17), metavar="1..16")
     arguments = parser.parse_args()
+    if (version := platform.python_version()) != PYTHON_OF_THE_DOCS:
+        print(
+            f"Four texts are from Python {version}, and the docs' are from {PYTHON_OF_THE_DOCS}. "
+            "Figures measured on them may differ.",
+            file=sys.stderr,
+        )
     tokenizer = Tokenizer.from_pretrained(DEFAULT_MODEL)
     with arguments.output.open("w") as file:
         for name, (text, tokens) in TEXTS.items():
