@@ -100,6 +100,11 @@ SHARED: dict[str, Any] = {
     "local_blocks": _flag(int, "Always read this many of the latest blocks."),
     "sink_blocks": _flag(int, "Always read this many of the first blocks."),
     "rectify_every": _flag(int, "Tokens between dense passes; 0: never."),
+    "rectify_newest": _flag(
+        bool,
+        "Those passes feed the newest token too, and so save a step.",
+        "--rectify-newest/--no-rectify-newest",
+    ),
     "sparse_from": _flag(int, "Decode densely below this context length."),
     "selector": _flag(str, "How blocks are chosen: lowbit, buckets or minmax."),
     "key_bits": _flag(int, "Bits of a key in the low-bit copy: 1, 2 or 4."),

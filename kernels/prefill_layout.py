@@ -11,7 +11,7 @@ from torch import Tensor
 from .layout import Queries
 
 QUERY_BLOCK, KEY_BLOCK = 128, 64  # tokens; a page is whole blocks of keys
-SAMPLES = 16  # evenly spaced queries of a block, its last among them, that estimate its attention
+SAMPLES = 8  # evenly spaced queries of a block, its last among them, that estimate its attention
 SINK_BLOCKS, LOCAL_BLOCKS = 1, 4  # of keys: the first and the latest, which are always read
 
 

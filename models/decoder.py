@@ -60,6 +60,9 @@ class Layer:
         self.scalar = None
         if names.layer_scalar:
             self.scalar = load.hold(load.vector(at + names.layer_scalar, 1))
+        # Its blocks' outputs join the residual in turn, as they are.
+        is_normed, is_alone = self.mixer_output_norm or self.mlp_output_norm, load.ranks.size == 1
+        self.adds_plainly = is_alone and not (is_normed or load.config.parallel_residual)
 
     @property
     def sizes(self) -> list[Size]:
@@ -148,14 +151,15 @@ class Decoder:
 
     def _after_mixer(self, layer: Layer, residual: Tensor, attended: Tensor) -> Tensor:
         """Add the mixer's output to the residual; return the MLP's, in parts [S, T, hidden]."""
-        projected = self.ranks.summed(layer.mixer.out.in_parts(attended), self.dtype)
+        onto = residual if layer.adds_plainly else None
+        projected = self.ranks.summed(layer.mixer.out.in_parts(attended, onto), self.dtype)
         if self.config.parallel_residual:
             normed = self._add_norm(residual, None, layer.mlp_norm)
             residual += projected.sum(0)
         else:
             norms = layer.mlp_norm, layer.mixer_output_norm
             normed = self._add_norm(residual, projected, *norms)
-        update = self.ranks.summed(layer.mlp.forward(normed), self.dtype)
+        update = self.ranks.summed(layer.mlp.forward(normed, onto), self.dtype)
         return layer.side_experts.forward(residual, update) if layer.side_experts else update
 
     def _after_mlp(

@@ -21,7 +21,7 @@ ACTIVATIONS = {
 def add_norm(
     residual: Tensor, parts: Tensor | None, norm: Norm, update_norm: Norm | None = None
 ) -> Tensor:
-    if parts is not None:
+    if parts is not None and len(parts):
         update = parts[0] if len(parts) == 1 else parts.sum(0)
         residual += normalized(update, update_norm) if update_norm else update
     return normalized(residual, norm)
@@ -59,8 +59,9 @@ def linear(x: Tensor, layer: Linear) -> Tensor:
     return F.linear(x, fp8.widened(layer, x.dtype).weight, layer.bias)
 
 
-def linear_in_parts(x: Tensor, layer: Linear) -> Tensor:
-    return linear(x, layer)[None]
+def linear_in_parts(x: Tensor, layer: Linear, onto: Tensor | None = None) -> Tensor:
+    product = linear(x, layer)
+    return product[None] if onto is None else onto.add_(product)[None][:0]
 
 
 def activated_linear(

@@ -12,6 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+SECTOR = tl.constexpr(32)  # bytes that L2 fetches together
 MOST_COUNTERS = 8192  # more than the programs that any card holds at once
 
 
@@ -53,6 +54,21 @@ def await_inputs() -> None:
     if cuda_capability_geq(9, 0):
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch_rows(
+    rows: tl.tensor, first: tl.tensor, BYTES: tl.constexpr, LENGTH: tl.constexpr
+) -> None:
+    """Fetch so many bytes of rows [R, 1] into L2, from element `first` on. It waits for nothing.
+
+    Before `await_inputs`, that uses memory while the kernel that makes the inputs leaves it idle.
+    """
+    if cuda_capability_geq(9, 0):
+        STEP: tl.constexpr = SECTOR * 8 // rows.dtype.element_ty.primitive_bitwidth
+        places = tl.minimum(first + tl.arange(0, BYTES // SECTOR)[None, :] * STEP, LENGTH - STEP)
+        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r,l", [rows + places], tl.int32, is_pure=False, pack=1)
 
 
 def arrivals_on(device: torch.device) -> torch.Tensor:

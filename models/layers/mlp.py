@@ -29,9 +29,9 @@ class Mlp:
         self._down = load.fused(load.projection(down, hidden, width, spec.bias, columns=own))
         self.sizes = [self._up.size, self._down.size]
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Parts [S, T, hidden] whose sum is the output."""
-        return self._up.through(x, self._down, self._spec.activation, self._spec.gated)
+    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """Parts [S, T, hidden] whose sum is the output, or none if that was added to `onto`."""
+        return self._up.through(x, self._down, self._spec.activation, self._spec.gated, onto)
 
 
 class Experts:
@@ -80,8 +80,8 @@ class Mixture:
             self._shared = Mlp(load, [at + name for name in names.up], at + names.down, spec.shared)
             self.sizes += self._shared.sizes
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Parts [S, T, hidden] whose sum is the output."""
+    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """Parts [S, T, hidden] whose sum is the output. It leaves `onto` alone."""
         routes = self._kernels.route(x, self._router, self._spec.routing, self._bias)
         parts = self._experts.forward(x, routes)
         if self._shared:

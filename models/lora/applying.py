@@ -106,7 +106,7 @@ class AdaptedProduct(Product):
     def __call__(self, x: Tensor) -> Tensor:
         return self.kernels.add_low_rank(self.base(x), x, self.stack, self.lora.numbers)
 
-    def in_parts(self, x: Tensor) -> Tensor:
+    def in_parts(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         parts = self.base.in_parts(x)
         self.kernels.add_low_rank(parts[0], x, self.stack, self.lora.numbers)
         return parts

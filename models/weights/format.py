@@ -48,15 +48,17 @@ class Product:
     def __call__(self, x: Tensor) -> Tensor:
         return self.kernels.linear(x, self.layer)
 
-    def in_parts(self, x: Tensor) -> Tensor:
-        return self.kernels.linear_in_parts(x, self.layer)
+    def in_parts(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        return self.kernels.linear_in_parts(x, self.layer, onto)
 
     def activated(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return self.kernels.activated_linear(x, self.layer, activation, gated)
 
-    def through(self, x: Tensor, down: "Product", activation: Activation, gated: bool) -> Tensor:
+    def through(
+        self, x: Tensor, down: "Product", activation: Activation, gated: bool, onto: Tensor | None
+    ) -> Tensor:
         """An MLP, in parts."""
-        return down.in_parts(self.activated(x, activation, gated))
+        return down.in_parts(self.activated(x, activation, gated), onto)
 
     def mixed(self, x: Tensor, down: Self, routes: Routes, activation: Activation) -> Tensor:
         return self.kernels.mix_experts(x, self.layer, down.layer, routes, activation)

@@ -16,11 +16,13 @@ from .tensors import Tensors
 
 @dataclass(frozen=True, slots=True)
 class W8A8Product(Product):
-    def through(self, x: Tensor, down: Product, activation: Activation, gated: bool) -> Tensor:
+    def through(
+        self, x: Tensor, down: Product, activation: Activation, gated: bool, onto: Tensor | None
+    ) -> Tensor:
         if not isinstance(down, W8A8Product):  # it needs the values, as an adapter does
-            return Product.through(self, x, down, activation, gated)
+            return Product.through(self, x, down, activation, gated, onto)
         inner = self.kernels.activated_linear(x, self.layer, activation, gated, reader=down.layer)
-        return self.kernels.linear_in_parts(inner, down.layer)
+        return self.kernels.linear_in_parts(inner, down.layer, onto)
 
 
 @dataclass(frozen=True)

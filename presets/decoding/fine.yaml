@@ -8,3 +8,4 @@ sparsity:
   min_blocks: 176
   local_blocks: 4
   sink_blocks: 1
+  rectify_newest: true

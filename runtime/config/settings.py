@@ -113,6 +113,7 @@ class Sparsity(Settings, frozen=True):
     rectify_every: Count  # 0: never
     sparse_from: Count
     draft_tokens: Annotated[int, Meta(ge=0, le=31)]  # of lossless decoding; 0: adaptive
+    rectify_newest: bool = False  # the pass feeds the newest token too, in place of a sparse step
 
     @property
     def block_layout(self) -> tuple[int, int, int]:

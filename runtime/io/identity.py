@@ -62,6 +62,7 @@ def changed_settings(stored: Identity, identity: Identity) -> dict[str, Any]:
     # A job that says nothing of FP8, of a shard or of a newer option was run without it.
     usual = {name: value for name, value in asdict(Sampling()).items() if name != "date"}
     unset = {"shard": None, "template": None, "hf_overrides": {}, "lora": {}}
+    unset |= {"rectify_newest": False}
     unset |= {"sparse_prefill": Prefill().sparse_prefill, "prefill_density": None}
     stored = usual | Placement().precision | unset | stored
     return {name: value for name, value in stored.items() if identity.get(name, value) != value}

@@ -72,16 +72,15 @@ def _as_recorded(options: Options, earlier: Identity) -> Options:
     options = _with_precision(options, earlier.get("quantization"))
     if options.mode != "auto":
         return options
-    # A job may have begun with `sparse` as the default, or with its settings as those of `auto`.
-    coarse = usual_sparsity("sparse")
     if options.is_default and earlier.get("mode") == "sparse" and began_in_format_1(earlier):
-        return replace(options, name="sparse", mode="sparse", sparsity=coarse, breakeven=None)
+        sparsity = usual_sparsity("sparse")  # which was the default then
+        return replace(options, name="sparse", mode="sparse", sparsity=sparsity, breakeven=None)
     with suppress(msgspec.ValidationError):  # it is of another mode, and will be refused as that
         options = replace(options, breakeven=msgspec.convert(earlier.get("breakeven"), Breakeven))
-        if earlier.get("selector") == coarse.selector != options.sparsity.selector:
+        if "rectify_newest" not in earlier:  # `auto` had other defaults then
             unset = asdict(options.sparsity).items() & asdict(usual_sparsity("auto")).items()
-            as_then = options.sparsity.updated({name: earlier.get(name) for name, _ in unset})
-            options = replace(options, sparsity=as_then)
+            as_then = {name: earlier.get(name, False) for name, _ in unset}
+            options = replace(options, sparsity=options.sparsity.updated(as_then))
     return options
 
 

@@ -82,6 +82,8 @@ class Tally:
         if span.start < sequence.computed:
             self.rectifications += not span.drafts
             self._reads += reads
+            if span.samples and not span.drafts:
+                self.dense_reads += layers.reads(span.start + span.length - 1, 1)
         elif span.samples and sequence.known > sequence.prompt:
             self._reads += reads
             self.dense_reads += 0 if span.drafts else reads

@@ -61,7 +61,7 @@ def test_the_reference_is_never_prefilled_sparsely(presets, settings, sweeps, ot
 
 def test_compare_prices_a_share_and_saves_it(job, tmp_path, monkeypatch):
     monkeypatch.setattr(Report, "speed_of", lambda _, arm: 1 / arm.prefill_read_fraction)
-    flags = "--dense", "--sweep", "sparse-prefill=0.3,0.8", "--sparse-prefill-from", 0
+    flags = "--dense", "--sweep", "sparse-prefill=0.3,0.95", "--sparse-prefill-from", 0
     files = "--output-json", tmp_path / "report.json", "--save-preset", tmp_path / "tuned.yaml"
     done = gen("compare", *job, *flags, *files, "--max-kl", 100)
     dense, thin, thick = json.loads((tmp_path / "report.json").read_text())["modes"].values()

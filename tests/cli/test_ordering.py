@@ -3,9 +3,11 @@
 import gzip
 import json
 import random
+from unittest.mock import patch
 
 import pytest
 
+from sparsegen.runtime.config.options import Options
 from sparsegen.runtime.config.settings import Breakeven, Sampling
 from sparsegen.runtime.io import identity, parsing, running
 from sparsegen.runtime.io.inheritance import _without_preambles
@@ -201,11 +203,16 @@ def test_auto_goes_on_as_it_began_on_any_device(job, interrupted):
     assert "already finished" in job.run().stderr
 
 
-def test_auto_goes_on_with_the_settings_of_sparse_if_it_began_with_them(job, interrupted):
-    coarse = ["--selector", "lowbit", "--local-blocks", 2]
-    expected = job.run("-o", "-", *coarse).stdout_bytes
+@pytest.mark.parametrize("others", [[], ["--selector", "lowbit", "--local-blocks", 2]])
+def test_auto_goes_on_with_the_defaults_that_it_began_with(job, interrupted, others):
+    def as_then(options):
+        return {name: value for name, value in tuning(options).items() if name != "rectify_newest"}
+
+    older, tuning = ["--no-rectify-newest", *others], Options.tuning.fget
+    expected = job.run("-o", "-", *older).stdout_bytes
     assert expected != job.expected
-    interrupted(job.source, *job.flags, *coarse)
+    with patch.object(Options, "tuning", property(as_then)):
+        interrupted(job.source, *job.flags, *older)
     assert "Resuming" in job.run().stderr
     assert job.output.read_bytes() == expected
 

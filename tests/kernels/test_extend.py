@@ -90,7 +90,8 @@ def test_whole_pages_fetched_in_bulk(target, op, dim, window, hopper_tiles):
 @pytest.mark.parametrize("window", [None, 256])
 @pytest.mark.parametrize("lead", [-200, 60, 80, 200])
 @pytest.mark.parametrize("dtype", [torch.float32, "half"])
-def test_a_far_key_that_towers_over_the_near_ones(target, dtype, lead, window):
+@pytest.mark.parametrize("op", ["extend", "short_pass"])
+def test_a_far_key_that_towers_over_the_near_ones(target, op, dtype, lead, window):
     """By `lead` nats: 60 fits beside a held peak, 80 is past the limit, and 200 overflows."""
 
     def plant(q, keys):
@@ -99,7 +100,7 @@ def test_a_far_key_that_towers_over_the_near_ones(target, dtype, lead, window):
 
     dtype = target.half if dtype == "half" else dtype
     case = make_case(target, [300], [108], 2, 1, 64, dtype=dtype, edit=plant)
-    assert_close(case.run(target.kernels.extend, window), case.expected(window=window), dtype)
+    assert_close(case.run(getattr(target.kernels, op), window), case.expected(window=window), dtype)
 
 
 def test_non_causal(target):

@@ -110,6 +110,28 @@ def test_products(target, tokens, hopper_tiles):
     assert_close(plain, FORMULAS["gelu"](expected), target.half)
 
 
+@pytest.mark.parametrize("outputs", [15_300, 18_900])
+def test_a_gated_product_of_a_large_batch(target, outputs, hopper_tiles):
+    """Each width takes another tile, and does not fill the last."""
+    tokens, depth = (240, 1536) if target == GPU else (100, 128)
+    x = target.randn(tokens, depth, dtype=target.half)
+    weight = (target.randn(2 * outputs, depth) / depth**0.5).to(target.half)
+    gate, up = (x.float() @ weight.float().T).chunk(2, 1)
+    actual = target.kernels.activated_linear(x, Linear(weight), "silu", gated=True)
+    torch.testing.assert_close(actual.float(), FORMULAS["silu"](gate) * up, atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize(("tokens", "has_bias"), [(5, False), (4100, False), (4100, True)])
+def test_a_product_joins_the_residual_once(target, tokens, has_bias):
+    x, residual = target.randn(tokens, 48), target.randn(tokens, 40)
+    layer = Linear(target.randn(40, 48) / 7, target.randn(40) if has_bias else None)
+    expected = residual + torch.nn.functional.linear(x, layer.weight, layer.bias)
+    parts = target.kernels.linear_in_parts(x, layer, residual)
+    assert_close(residual + parts.sum(0), expected)
+    target.kernels.add_norm(residual[:3], parts[:, :3], Norm(target.randn(40), None, 1e-6))
+    assert_close(residual[:3], expected[:3])
+
+
 def test_a_gated_product_of_thousands_of_tokens(target, hopper_tiles):
     """Neither the tokens nor the outputs fill their last tile."""
     outputs, depth = (2056, 1536) if target == GPU else (136, 128)

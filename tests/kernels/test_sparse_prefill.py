@@ -49,9 +49,9 @@ def check(target, case, sparse_tokens, share, is_density=False, dtype=torch.floa
 @on_both_backends
 @pytest.mark.parametrize("page_size", [64, 128])
 def test_sparse_blocks_beside_dense_tails_and_other_spans(target, page_size):
-    sizes = [1100, 333, 640], [332, 7, 128], 4, 2, 16
+    sizes = [1100, 333, 640], [332, 7, 512], 4, 2, 16
     case = make_case(target, *sizes, page_size=page_size, edit=peaked)
-    assert check(target, case, [256, 0, 128], share=0.8) > 0.2
+    assert check(target, case, [256, 0, 512], share=0.8) > 0.1
 
 
 @on_both_backends

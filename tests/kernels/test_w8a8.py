@@ -137,7 +137,7 @@ def test_a_batch_through_a_7b_attention_matrix(tokens):
 @on_triton
 @pytest.mark.parametrize(("rest", "parts", "gated"), [(16, 1, True), (0, 2, False), (16, 1, False)])
 def test_a_batch_in_tiles_of_two_pieces(target, rest, parts, gated, hopper_tiles):
-    from sparsegen.kernels.triton_ops.layers import matrix, pointwise, w8a8_batches, w8a8_tiles
+    from sparsegen.kernels.triton_ops.layers import batches, matrix, pointwise, w8a8_tiles
 
     x, bias = inputs(target, 70, 300, torch.float16), target.randn(200, dtype=torch.float16) / 16
     layer, weight = w8a8_layer(target, 200, 300, bias=bias)
@@ -146,7 +146,7 @@ def test_a_batch_in_tiles_of_two_pieces(target, rest, parts, gated, hopper_tiles
     expected = rounded_inputs(x) @ weight.T + bias
     if gated:
         expected = F.silu(expected[:, :100]) * expected[:, 100:]
-    assert_near(w8a8_batches.batch_product(rows, layer, sizes, tiles).sum(0), expected, x.dtype, 4)
+    assert_near(batches.batch_product(rows, layer, sizes, tiles).sum(0), expected, x.dtype, 4)
 
 
 @gpu_only

@@ -25,6 +25,7 @@ from support.adapters import save_adapter
 from support.checkpoints import FULL, SLIDING, oracle, oracle_logits
 from support.engines import (
     LOSSLESS,
+    NEWEST,
     THIN,
     every_block_kept,
     generate,
@@ -94,7 +95,7 @@ def test_the_rectified_cache_equals_a_dense_prefills(tiny, target, name):
 @on_devices
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [(SMALL, THIN), (EXPERTS, THIN | {"kv_cache_dtype": "fp8", "quantization": "fp8"})],
+    [(SMALL, NEWEST), (EXPERTS, THIN | {"kv_cache_dtype": "fp8", "quantization": "fp8"})],
 )
 def test_preemption_changes_nothing(tiny, target, name, settings):
     ample = load(tiny(name), target, **settings)

@@ -5,6 +5,7 @@ import torch
 
 from support.codes import decoded, quantized
 from support.engines import (
+    NEWEST,
     THIN,
     every_block_kept,
     load,
@@ -18,6 +19,7 @@ MODES = {
     "dense": {"preset": "dense"},
     "sparse": THIN,
     "minmax": THIN | {"selector": "minmax"},
+    "newest": NEWEST,
     "unrectified": THIN | {"rectify_every": 0, "sparse_from": 50},
 }
 
@@ -36,7 +38,7 @@ def test_output_does_not_depend_on_how_rows_are_run(tiny, target, mode):
     rows = sampled_rows()
     alone, stats = run(rows, max_num_seqs=1, prefix_caching=False)
     assert (stats.blocks_skipped > 0) == (mode != "dense")
-    assert (stats.rectifications > 0) == (mode in ("sparse", "minmax"))
+    assert (stats.rectifications > 0) == (mode not in ("dense", "unrectified"))
     assert stats.cached_prompt_tokens == stats.preemptions == 0
 
     together, stats = run(rows)

@@ -20,6 +20,7 @@ from sparsegen.runtime.worker.attention import shared_prefix
 from support.checkpoints import oracle, oracle_logits
 from support.engines import (
     LOSSLESS,
+    NEWEST,
     THIN,
     every_block_kept,
     generate,
@@ -95,18 +96,20 @@ def held(engine, role, entries):
 
 
 @on_devices
-def test_rectified_cache_and_states_equal_a_dense_prefills(tiny, target):
+@pytest.mark.parametrize(("mode", "tokens"), [(THIN, 26), (NEWEST, 25)], ids=["sparse", "newest"])
+def test_rectified_cache_and_states_equal_a_dense_prefills(tiny, target, mode, tokens):
     def decoded(max_tokens):
-        engine = load(tiny("qwen3.5"), target, **THIN)
+        engine = load(tiny("qwen3.5"), target, **mode)
         return engine, token_ids(engine, [prompt], max_tokens=max_tokens)[0]
 
     [prompt] = prompts(62)
-    rectified, output = decoded(26)  # one step past the third rectification
+    rectified, output = decoded(tokens)  # the first to be drawn after the third rectification
     dense = load(tiny("qwen3.5"), target, **DENSE)
     token_ids(dense, [prompt + output[:24]], max_tokens=1)
     expected = held(dense, Role.EXACT, 86)
     torch.testing.assert_close(held(rectified, Role.EXACT, 86), expected, atol=1e-4, rtol=1e-4)
-    assert not torch.allclose(held(decoded(25)[0], Role.SPARSE, 86)[2], expected[2], atol=1e-2)
+    if mode == THIN:
+        assert not torch.allclose(held(decoded(25)[0], Role.SPARSE, 86)[2], expected[2], atol=1e-2)
 
 
 @on_devices

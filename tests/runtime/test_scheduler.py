@@ -37,7 +37,10 @@ def lossless(step_tokens=1000, **changes):
 
 
 POLICIES = st.just(Dense()) | st.builds(
-    rectified, rectify_every=st.sampled_from([0, 1, 5, 8]), sparse_from=st.sampled_from([0, 27])
+    rectified,
+    rectify_every=st.sampled_from([0, 1, 5, 8]),
+    rectify_newest=st.booleans(),
+    sparse_from=st.sampled_from([0, 27]),
 )
 SLOTS, RIDING = st.integers(1, 8), st.sampled_from([0, 6])
 LIMITS = st.builds(Limits, SLOTS, st.sampled_from([1, 7, 100]), RIDING) | st.builds(
@@ -130,19 +133,23 @@ def test_a_follow_up_reuses_only_exact_pages():
     assert tally.cached_prompt_tokens == 16
 
 
-def test_rows_that_start_apart_rectify_together():
+@pytest.mark.parametrize("newest", [False, True])
+def test_rows_that_start_apart_rectify_together(newest):
     rows = [([row] * 30, 100) for row in range(1, 7)]
-    _, tally, plans = simulate(rectified(rectify_every=8), rows, limits=Limits(8, 60), stop=None)
-    passes = [[s for s in plan.spans if s.length == 8 and not s.samples] for plan in plans]
-    assert tally.rectifications == 6 * 12
+    policy = rectified(rectify_every=8, rectify_newest=newest)
+    _, tally, plans = simulate(policy, rows, limits=Limits(8, 60), stop=None)
+    passes = [[s for s in plan.spans if s.length == 8 and s.samples == newest] for plan in plans]
+    assert tally.rectifications == sum(map(len, passes)) == 6 * 12
     assert sum(map(bool, passes)) <= 13
 
 
-def test_the_row_that_ends_the_job_waits_for_no_tick():
+@pytest.mark.parametrize(("newest", "added"), [(False, 2), (True, 0)])
+def test_the_row_that_ends_the_job_waits_for_no_tick(newest, added):
     rows = [([row] * 60, 40) for row in range(1, 5)]
-    _, _, plans = simulate(rectified(rectify_every=16), rows, limits=Limits(8, 64), stop=None)
-    prefill, decoding, rectifying = 4, 39, 2  # steps
-    assert sum(bool(plan.spans) for plan in plans) == prefill + decoding + rectifying
+    policy = rectified(rectify_every=16, rectify_newest=newest)
+    _, _, plans = simulate(policy, rows, limits=Limits(8, 64), stop=None)
+    prefill, decoding = 4, 39  # steps
+    assert sum(bool(plan.spans) for plan in plans) == prefill + decoding + added
 
 
 def test_prefill_that_can_wait_rides_on_decode_steps():
@@ -157,11 +164,12 @@ def test_kept_blocks_follow_the_published_rule():
     assert [policy.kept_blocks(n) for n in (5, 16, 17, 161, 300)] == [5, 16, 16, 17, 30]
 
 
-def test_read_fraction_counts_summaries_and_rectification():
-    _, tally, _ = simulate(
-        rectified(rectify_every=8, sparse_ratio=0.25), [([1] * 800, 18)], stop=None
-    )
-    assert abs(tally.read_fraction - (0.25 + 1 / BLOCK + 2 / 17)) < 0.01
+@pytest.mark.parametrize(("newest", "sparse_steps"), [(False, 17), (True, 15)])
+def test_read_fraction_counts_summaries_and_rectification(newest, sparse_steps):
+    policy = rectified(rectify_every=8, rectify_newest=newest, sparse_ratio=0.25)
+    _, tally, _ = simulate(policy, [([1] * 800, 18)], stop=None)
+    assert tally.sparse_tokens == sparse_steps
+    assert abs(tally.read_fraction - (sparse_steps * (0.25 + 1 / BLOCK) + 2) / 17) < 0.01
 
 
 @pytest.mark.parametrize("policy", [Dense(), rectified(), rectified(rectify_every=0), lossless()])

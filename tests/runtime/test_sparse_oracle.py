@@ -107,6 +107,7 @@ def test_any_other_method_would_be_noticed(tiny, tmp_path, mode):
         {"sparse_ratio": 1.0},
         {"rectify_every": 0},
         {"rectify_every": method.rectify_every + 1},
+        {"rectify_newest": True},
         {"selector": "minmax" if mode == "lowbit" else "lowbit"},
         {"sink_blocks": 1 - method.sink_blocks},
         {"local_blocks": method.local_blocks + 1},

@@ -19,6 +19,7 @@ THIN = {
     "rectify_every": 8,
     "sparse_from": 0,
 }
+NEWEST = THIN | {"rectify_newest": True}
 LOSSLESS = THIN | {"preset": "lossless", "draft_tokens": 3}
 
 

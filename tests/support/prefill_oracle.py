@@ -12,11 +12,11 @@ import transformers
 def kept_blocks(q, keys, share, is_density=False, cap=None):
     """[blocks] bool, for one head's scaled queries [128, D] and keys [T, D] up to theirs."""
     mass = 0
-    for query in range(7, 128, 8):
+    for query in range(15, 128, 16):
         logits = keys @ q[query]
         logits = cap * (logits / cap).tanh() if cap else logits
         logits[len(keys) - 127 + query :] = -math.inf
-        mass += logits.softmax(0).view(-1, 64).sum(1) / 16
+        mass += logits.softmax(0).view(-1, 64).sum(1) / 8
     mass = mass.tolist()
     blocks = range(len(mass))
     kept = {0, *blocks[-4:]}

@@ -24,6 +24,7 @@ class Method:
     local_blocks: int = 2
     sink_blocks: int = 1
     rectify_every: int = 32
+    rectify_newest: bool = False
     sparse_from: int = 2048
     key_bits: int = 2
     scale_tokens: int = 64
@@ -31,7 +32,7 @@ class Method:
 
 
 RESA = Method("minmax", min_blocks=16, local_blocks=1, sink_blocks=0, sparse_from=0)
-FINE = Method("buckets", sparse_ratio=0.066, block_size=4, min_blocks=176, local_blocks=4)
+FINE = Method("buckets", 0.066, block_size=4, min_blocks=176, local_blocks=4, rectify_newest=True)
 
 
 def minmax_scores(q, keys, method):
@@ -105,6 +106,9 @@ class SparseOracle:
         rows, every = [self._feed(prompt, 0)], self.method.rectify_every
         for fed, token in enumerate(output[:-1]):
             position = len(prompt) + fed
+            if every and self.method.rectify_newest and (fed + 1) % every == 0:
+                rows.append(self._feed(output[fed + 1 - every : fed + 1], position + 1 - every))
+                continue
             if every and fed and fed % every == 0:
                 self._feed(output[fed - every : fed], position - every)
             if position + 1 < self.method.sparse_from:

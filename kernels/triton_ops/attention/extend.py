@@ -2,7 +2,7 @@
 
 A tile's rows are (token, query head) pairs of one KV head, so a group reads its keys once.
 
-Causal prefill takes a row's softmax peak from its nearest keys, and holds it for all the others
+A causal pass takes a row's softmax peak from its nearest keys, and holds it for all the others
 (after FlashDecoding++, Hong et al., 2023). That spares a maximum and a rescaling for each tile,
 and loses nothing in a type with float32's exponent, unless a far key beats the peak by some 70
 nats. A tile in which one does is computed again with a running peak.
@@ -168,7 +168,7 @@ def _extend(
     mask: Mask | None,
 ) -> None:
     """With `log_sums`, it and `out` are laid out as `_runs` has them."""
-    geo, is_whole = Geometry.of(q, kv, scale, cap), log_sums is None
+    geo = Geometry.of(q, kv, scale, cap)
     splits = 1 if log_sums is None else log_sums.shape[3]
     k_tiles, v_tiles = tile_descriptors(kv, tiles.keys) if tiles.bulk_copy else (None, None)
     if geo.is_fp8 and q.dtype == torch.bfloat16:
@@ -180,7 +180,7 @@ def _extend(
         queries.longest, kv.table, kv.table.stride(0),
         mask.visible if mask else None, mask.starts if mask else None, scale * LOG2_E.value, sinks,
         CAUSAL=causal or bool(window), WINDOW=window or 0,
-        HOLD_PEAK=causal and is_whole and not mask and q.dtype != torch.float16,
+        HOLD_PEAK=causal and not mask and q.dtype != torch.float16,
         ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries),
         geo=replace(geo, paired=tiles.paired),
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
@@ -218,9 +218,8 @@ def _attend_tile(
     SCAN: tl.constexpr,
     geo: tl.constexpr,
 ) -> None:
-    # A sequence's last tiles read the most keys, so they start first.
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)
-    head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    tile, head = tl.program_id(0), tl.program_id(1)
+    split, splits = tl.program_id(2), tl.num_programs(2)
     entries = tl.arange(0, SCAN)
     all_counts = tl.load(counts + entries, entries < batch, other=0)
     sequence, first_tile = find_owner(tl.cdiv(all_counts * geo.group, ROWS), tile)
@@ -230,7 +229,8 @@ def _attend_tile(
 
     count, kv_len = tl.load(counts + sequence), tl.load(kv_lens + sequence)
     pages = table + tl.load(request_slots + sequence) * table_stride
-    first_pair = (tile - first_tile) * ROWS
+    # The longest start first: a sequence's last tiles, and a prompt that an earlier step began.
+    first_pair = (tl.cdiv(count * geo.group, ROWS) - 1 - (tile - first_tile)) * ROWS
     pairs = first_pair + tl.arange(0, ROWS)
     tokens = pairs // geo.group
     live = tokens < count
@@ -256,7 +256,9 @@ def _attend_tile(
         lines = mask + tl.load(mask_starts + sequence) + tokens.to(tl.int64) * kv_len
     clear = first
     if mask is None:
-        clear = tl.maximum(first, tl.minimum((earliest if CAUSAL else kv_len) // KEYS, stop))
+        whole = (earliest if CAUSAL else kv_len) // KEYS
+        # A split that ends before the rows' own tokens takes its peak from its last tile.
+        clear = tl.maximum(first, tl.minimum(whole, stop - HOLD_PEAK))
     softmax = absorb_tiles(
         queries, cache, k_tiles, v_tiles, first, clear, stop, last_seen, lines, live, scale,
         WINDOW, HOLD_PEAK, KEYS, geo,

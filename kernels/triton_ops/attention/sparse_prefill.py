@@ -21,6 +21,7 @@ from .softmax import add_sinks, finish, load_operands
 from .tiles import extend_tiles
 
 QUERY_BLOCK = tl.constexpr(sizes.QUERY_BLOCK)
+DENSE_BLOCKS = tl.constexpr(2)  # of queries, at most, at a prompt's end
 
 
 def sparse_extend(
@@ -41,15 +42,31 @@ def sparse_extend(
         chosen.blocks.shape,
     )
     k_tiles, v_tiles = tile_descriptors(kv, tiles.keys) if tiles.bulk_copy else (None, None)
-    # Programs that run together have the same KV head, so they find its keys in L2.
     launch(
-        _attend_blocks, (group * sizes.QUERY_BLOCK // tiles.rows, blocks, heads // group), card,
+        _attend_blocks, (blocks * heads * sizes.QUERY_BLOCK // tiles.rows,), card,
         q, kv.k, kv.v, k_tiles, v_tiles, out, *chosen, width,
         queries.first_rows, queries.counts, queries.kv_lens, len(queries), scale * LOG2_E.value,
         sinks, HEADS=heads, GROUP=group, HOLD_PEAK=q.dtype != torch.float16,
         ROWS=tiles.rows, KEYS=tiles.keys, SCAN=scan_width(queries), geo=geo,
         num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers,
     )  # fmt: skip
+
+
+@triton.jit
+def _find_block(all_blocks: tl.tensor, turn: tl.tensor, KV_HEADS: tl.constexpr) -> tl.tuple:
+    """The KV head that has this turn, the sequence, and how many of its blocks follow the block.
+
+    The longest start first, or the card would idle while they end. Those are each sequence's last
+    blocks, which may read every key. The rest go head by head, so that they find their keys in L2.
+    """
+    last = tl.minimum(all_blocks, DENSE_BLOCKS)
+    early_turns = tl.sum(last, 0) * KV_HEADS
+    is_early = turn < early_turns
+    blocks = tl.where(is_early, last, all_blocks - last)
+    turn, of_a_head = tl.where(is_early, turn, turn - early_turns), tl.maximum(tl.sum(blocks, 0), 1)
+    sequence, before = find_owner(blocks, turn % of_a_head)
+    following = turn % of_a_head - before + tl.where(is_early, 0, DENSE_BLOCKS)
+    return turn // of_a_head, sequence, following
 
 
 @triton.jit(do_not_specialize=["width", "batch"])
@@ -77,17 +94,19 @@ def _attend_blocks(
     SCAN: tl.constexpr,
     geo: tl.constexpr,
 ) -> None:
-    # A sequence's last blocks read the most keys, so they start first.
-    block = tl.num_programs(1) - 1 - tl.program_id(1)
-    head, part = tl.program_id(2) * GROUP + tl.program_id(0) % GROUP, tl.program_id(0) // GROUP
+    IN_A_TURN: tl.constexpr = GROUP * QUERY_BLOCK // ROWS
+    turn, member = tl.program_id(0) // IN_A_TURN, tl.program_id(0) % IN_A_TURN
     entries = tl.arange(0, SCAN)
-    all_counts = tl.load(counts + entries, entries < batch, other=0)
-    sequence, first_block = find_owner(tl.cdiv(all_counts, QUERY_BLOCK), block)
+    all_blocks = tl.cdiv(tl.load(counts + entries, entries < batch, other=0), QUERY_BLOCK)
+    kv_head, sequence, following = _find_block(all_blocks, turn, HEADS // GROUP)
+    block = tl.sum(tl.where(entries <= sequence, all_blocks, 0), 0) - 1 - following
+    head, part = kv_head * GROUP + member % GROUP, member // GROUP
     await_inputs()
-    if sequence >= batch:
+    if (sequence >= batch) | (head >= HEADS):
         return
 
-    count, start = tl.load(counts + sequence), (block - first_block) * QUERY_BLOCK + part * ROWS
+    count = tl.load(counts + sequence)
+    start = (tl.cdiv(count, QUERY_BLOCK) - 1 - following) * QUERY_BLOCK + part * ROWS
     tokens, line = start + tl.arange(0, ROWS), block * HEADS + head
     live = tokens < count
     q_rows = ((tl.load(first_rows + sequence) + tokens) * HEADS + head).to(tl.int64)

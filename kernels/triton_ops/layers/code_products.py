@@ -9,10 +9,9 @@ import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
 from ..fp8 import decode
-from ..launch import await_inputs
+from ..launch import await_inputs, prefetch_rows
 
 LEAST_STEP = tl.constexpr(32)  # of an FP8 matrix instruction
-SECTOR = tl.constexpr(32)  # bytes that L2 fetches together
 
 
 @triton.jit
@@ -36,8 +35,8 @@ def multiply_codes(
     if matrix.gated:  # one product does both. A thread holds rows 8 apart, so it gets whole pairs.
         pairs = tl.join(rows, rows + matrix.outputs).reshape(OUTPUTS // 8, 8, 2)
         rows = pairs.permute(0, 2, 1).reshape(2 * OUTPUTS, 1)
-    if tiles.prefetched and cuda_capability_geq(9, 0):
-        _prefetch(weight + rows * matrix.stride, first, tiles.prefetched, matrix.stride)
+    if tiles.prefetched:
+        prefetch_rows(weight + rows * matrix.stride, first, tiles.prefetched, matrix.stride)
     if cuda_capability_geq(8, 9):  # as another type, a tile would pass through registers
         weight = weight.to(tl.pointer_type(tl.float8e4nv))
         x = x.to(tl.pointer_type(tl.float8e4nv))
@@ -77,11 +76,3 @@ def multiply_codes(
 def _load(places: tl.tensor, inner: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     codes = tl.load(places) if STEP >= LEAST_STEP else tl.load(places, inner < STEP, other=0.0)
     return codes if cuda_capability_geq(8, 9) else decode(codes)
-
-
-@triton.jit
-def _prefetch(rows: tl.tensor, first: tl.tensor, BYTES: tl.constexpr, STRIDE: tl.constexpr) -> None:
-    """Into L2, while the kernel that makes the inputs leaves memory idle. It waits for nothing."""
-    places = tl.minimum(first + tl.arange(0, BYTES // SECTOR)[None, :] * SECTOR, STRIDE - SECTOR)
-    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-    tl.inline_asm_elementwise(code, "=r,l", [rows + places], tl.int32, is_pure=False, pack=1)

@@ -131,7 +131,7 @@ def slab_places(
 
 
 @triton.jit
-def prefetch(
+def prefetch_slabs(
     weight: tl.tensor, rows: tl.tensor, first: tl.tensor, SLABS: tl.constexpr, matrix: tl.constexpr
 ) -> None:
     """Fetch so many slabs of rows [R, 1] into L2, from word `first` on. It waits for nothing."""

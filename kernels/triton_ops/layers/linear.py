@@ -11,13 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ...layout import Activation, Fp8Rows, Linear
-from ..launch import card_of, ceil_div, launch
+from ..launch import card_of, ceil_div, launch, prefetch_rows
 from . import w8a8
-from .four_bit import prefetch, reordered
+from .batches import batch_product
+from .four_bit import prefetch_slabs, reordered
 from .gated import gated_product
 from .matrix import Matrix, combine, multiply, operands, plain_weight
 from .pointwise import activate
-from .tiles import gated_tiles, product_tiles
+from .tiles import LONG_PREFILL, BatchTiles, gated_tiles, product_tiles
 
 
 def linear(x: Tensor, layer: Linear) -> Tensor:
@@ -29,13 +30,21 @@ def linear(x: Tensor, layer: Linear) -> Tensor:
     return F.linear(x, plain_weight(layer, x), layer.bias) if parts is None else parts[0]
 
 
-def linear_in_parts(x: Tensor | Fp8Rows, layer: Linear) -> Tensor:
-    """Parts [S, T, out] whose sum is `linear`: `add_norm` adds them up on its way."""
+def linear_in_parts(x: Tensor | Fp8Rows, layer: Linear, onto: Tensor | None = None) -> Tensor:
+    """Parts [S, T, out] whose sum is `linear`: `add_norm` adds them up on its way.
+
+    onto: the residual [T, out] that they are for. The product may go straight into it, and then
+          there are no parts: in a long prefill, that halves the traffic of `add_norm`.
+    """
     if layer.fp8_inputs or isinstance(x, Fp8Rows):
         return w8a8.parts_of(x, layer, split=True)
     x = reordered(x, layer)
-    parts = _own_product(x, layer, Matrix.of(layer, x.shape[1]), split=True)
-    return F.linear(x, plain_weight(layer, x), layer.bias)[None] if parts is None else parts
+    if (parts := _own_product(x, layer, Matrix.of(layer, x.shape[1]), split=True)) is not None:
+        return parts
+    weight = plain_weight(layer, x)
+    if onto is None or layer.bias is not None or len(x) < LONG_PREFILL:
+        return F.linear(x, weight, layer.bias)[None]
+    return onto.addmm_(x, weight.T)[None][:0]
 
 
 def activated_linear(
@@ -66,6 +75,8 @@ def _own_product(x: Tensor, layer: Linear, matrix: Matrix, split: bool = False) 
     tiles = product_tiles(tokens, matrix, card, split) if x.element_size() == 2 else None
     if tiles is None:
         return None
+    if isinstance(tiles, BatchTiles):
+        return batch_product(x, layer, matrix, tiles)
     dtype = x.dtype if tiles.parts == 1 else torch.float32
     out = x.new_empty(tiles.parts, tokens, matrix.outputs, dtype=dtype)
     grid = (ceil_div(tokens, tiles.tokens), ceil_div(matrix.outputs, tiles.outputs), tiles.parts)
@@ -102,7 +113,7 @@ def _product(
     first = part * STEPS // tiles.parts
     steps = (part + 1) * STEPS // tiles.parts - first
     if tiles.prefetched:
-        prefetch(weight, rows, first * tiles.depth, tiles.prefetched, matrix)
+        _prefetch(weight, rows, first * tiles.depth, tiles.prefetched, matrix)
     acc, up = multiply(
         weight, scales, factors, rows, inputs, first * tiles.depth, steps, tiles.depth, matrix
     )
@@ -114,3 +125,15 @@ def _product(
     places = (part * token_count + tokens)[None, :] * OUTPUTS + outputs[:, None]
     real = (tokens < token_count)[None, :] & (outputs < OUTPUTS)[:, None]
     tl.store(out + places, combine(acc, up, matrix), real)
+
+
+@triton.jit
+def _prefetch(
+    weight: tl.tensor, rows: tl.tensor, first: tl.tensor, AMOUNT: tl.constexpr, matrix: tl.constexpr
+) -> None:
+    if matrix.kind is not None:
+        prefetch_slabs(weight, rows, first, AMOUNT, matrix)
+    else:
+        for half in tl.static_range(1 + matrix.gated):
+            starts = weight + (rows + half * matrix.outputs) * matrix.stride
+            prefetch_rows(starts, first, AMOUNT, matrix.stride)

@@ -21,14 +21,14 @@ def add_norm(
     update_norm: an RMSNorm with the same epsilon, which the sum passes before it is added
     """
     tokens, width = residual.shape
-    out = torch.empty_like(residual)
+    out, count = torch.empty_like(residual), 0 if parts is None else len(parts)
     rows = None if norm.fp8_group is None else empty_rows(residual, width, norm.fp8_group)
     tile = power_of_two(rows.codes.shape[1] if rows else width)
     launch(
         _add_norm, (tokens,), card_of(residual.device),
-        residual, parts, out, norm.weight, norm.bias, norm.eps,
+        residual, parts if count else None, out, norm.weight, norm.bias, norm.eps,
         update_norm.weight if update_norm else None, rows and rows.codes, rows and rows.scales,
-        PARTS=0 if parts is None else len(parts), WIDTH=width, TILE=tile, GROUP=norm.fp8_group,
+        PARTS=count, WIDTH=width, TILE=tile, GROUP=norm.fp8_group,
         num_warps=min(16, max(1, tile // 512)),
     )  # fmt: skip
     return with_rows(out, rows) if rows else out

@@ -24,10 +24,19 @@ class ProductTiles:
     warps: int
     stages: int
     parts: int = 1  # runs that the inner dimension is cut into
-    prefetched: int = 0  # before its inputs: a row's slabs of 4-bit weights, or bytes of FP8 ones
+    prefetched: int = 0  # before its inputs: a row's slabs of 4-bit weights, or bytes of others
 
 
 SMALLEST = ProductTiles(16, 64, 32, warps=4, stages=2)
+
+
+class BatchTiles(NamedTuple):
+    tokens: int
+    main: int  # outputs
+    rest: int  # more of them, or 0
+    parts: int  # runs that the inner dimension is cut into
+    warps: int
+    stages: int
 
 
 class PackedTiles(NamedTuple):
@@ -98,7 +107,9 @@ EXPERT_TILES: dict[str, dict[float, ProductTiles]] = {
     "fp8": MODEST_EXPERT_TILES | {ANY: ProductTiles(128, 128, 64, 8, 3)},
     "other cards": MODEST_EXPERT_TILES | {ANY: MODEST_EXPERT_TILES[64]},
 }
+GATED_BATCHES = BatchTiles(128, 128, 0, 1, 8, 4), BatchTiles(128, 128, 16, 1, 8, 4)
 WIDENING_TOKENS = 1024  # more make up for a half-precision copy of coded weights, for cuBLAS
+LONG_PREFILL = 4096  # tokens, from which a product takes in the small operation after it
 MOST_PARTS = 8
 # Memory is idle during the small kernel before a product, and could deliver about this much.
 PREFETCHED_BYTES = 8 << 20
@@ -107,12 +118,14 @@ PREFETCHING_TOKENS = 64  # at most
 
 def gated_tiles(tokens: int, outputs: int, depth: int, card: Card) -> ProductTiles | None:
     """For a prefill's gated product in half precision, or None where cuBLAS is to do it."""
-    if not card.is_hopper or tokens < 4096 or depth % 64 or outputs % 16:
+    if not card.is_hopper or tokens < LONG_PREFILL or depth % 64 or outputs % 16:
         return None
     return ProductTiles(128, 128, 64, warps=8, stages=4)
 
 
-def product_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> ProductTiles | None:
+def product_tiles(
+    tokens: int, matrix: Matrix, card: Card, split: bool
+) -> ProductTiles | BatchTiles | None:
     """Tiles for a half-precision product, or None where cuBLAS is at least as fast."""
     if matrix.scales and tokens > WIDENING_TOKENS:
         return None
@@ -124,10 +137,27 @@ def product_tiles(tokens: int, matrix: Matrix, card: Card, split: bool) -> Produ
     if not card.is_hopper or depth % 128 or tokens > (256 if depth <= 4096 else 64):
         return None
     if ceil_div(matrix.outputs, 64) <= card.multiprocessors:
-        return _one_wave(tokens, matrix, card, split)
+        tiles = _one_wave(tokens, matrix, card, split)
+        return replace(tiles, prefetched=512) if tiles and tokens <= 16 else tiles
     if tokens <= 16:
-        return ProductTiles(16, 64, 128, warps=4, stages=3)
+        return ProductTiles(16, 64, 128, warps=4, stages=3, prefetched=256)
+    # A wave for each tile of tokens. cuBLAS would spend less on a second that is far from full.
+    is_batch = gated and (64 < tokens <= 128 or tokens > 224)
+    if is_batch and (batch := first_in_a_wave(GATED_BATCHES, 1, matrix, card, least=0.9)):
+        return batch
     return ProductTiles(_width(tokens), 64, 64, 4, stages=3) if gated and tokens <= 128 else None
+
+
+def first_in_a_wave(
+    choices: tuple[BatchTiles, ...], tokens: int, matrix: Matrix, card: Card, least: float
+) -> BatchTiles | None:
+    """The first whose programs make one wave, if they fill at least this share of it."""
+    for tiles in choices:
+        columns = ceil_div(matrix.outputs, tiles.main + tiles.rest)
+        programs = ceil_div(tokens, tiles.tokens) * columns * tiles.parts
+        if programs <= card.multiprocessors:
+            return tiles if programs >= least * card.multiprocessors else None
+    return None
 
 
 def _width(tokens: int) -> int:

@@ -15,10 +15,10 @@ from torch import Tensor
 from ... import fp8
 from ...layout import Activation, Fp8Rows, Linear
 from ..launch import Card, card_of, ceil_div, launch
+from .batches import batch_product
 from .code_products import multiply_codes
 from .matrix import Matrix, combine
 from .pointwise import activate, quantize
-from .w8a8_batches import batch_product
 from .w8a8_tiles import FEW_TOKENS, batch_tiles, code_tiles, kind_of, most_registers
 
 BAND = 16  # tiles of tokens that go through the weights together, and so share them in L2

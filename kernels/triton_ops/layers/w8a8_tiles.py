@@ -10,7 +10,17 @@ from typing import Literal, NamedTuple
 
 from ..launch import Card, ceil_div, power_of_two
 from .matrix import Matrix
-from .tiles import ANY, MOST_PARTS, PREFETCHED_BYTES, PREFETCHING_TOKENS, ProductTiles, serving
+from .tiles import (
+    ANY,
+    GATED_BATCHES,
+    MOST_PARTS,
+    PREFETCHED_BYTES,
+    PREFETCHING_TOKENS,
+    BatchTiles,
+    ProductTiles,
+    first_in_a_wave,
+    serving,
+)
 
 # Matrices with 128 rows for every multiprocessor; others; and others whose result may be in parts.
 Kind = Literal["wide", "narrow", "split", "experts"]
@@ -24,24 +34,13 @@ class CodeTiles(NamedTuple):
     stages: int
 
 
-class BatchTiles(NamedTuple):
-    tokens: int
-    main: int  # outputs
-    rest: int  # more of them, or 0
-    parts: int  # runs that the inner dimension is cut into
-    warps: int
-    stages: int
-
-
 # With a scale for each token and output, a step of more than a few tokens takes the tiles of a
 # batch, or else goes to cuBLAS.
 FEW_TOKENS, BATCH_TOKENS = 64, 384
 LONG_SUM = 8192  # inputs, which are worth cutting into parts
-# The first whose programs make one wave is taken, if they fill this much of it.
-LEAST_WAVE = 0.6
+LEAST_WAVE = 0.6  # of the multiprocessors
 SHORT_SUMS = BatchTiles(64, 64, 0, 1, 4, 8), BatchTiles(64, 128, 0, 1, 4, 8)
 LONG_SUMS = BatchTiles(128, 64, 0, 2, 8, 8), BatchTiles(128, 128, 0, 2, 8, 7)
-GATED_BATCHES = BatchTiles(128, 128, 0, 1, 8, 4), BatchTiles(128, 128, 16, 1, 8, 4)
 # By the most tokens that they serve, or that an expert gets on average.
 CODE_TILES: dict[Kind, dict[float, CodeTiles]] = {
     "wide": {
@@ -89,15 +88,9 @@ def batch_tiles(tokens: int, matrix: Matrix, card: Card, kind: Kind) -> BatchTil
     if not card.is_hopper or tokens > BATCH_TOKENS:
         return None
     if matrix.gated:  # a wave for each tile of tokens
-        choices, tokens = GATED_BATCHES, 1
-    else:
-        choices = LONG_SUMS if kind == "split" and matrix.depth >= LONG_SUM else SHORT_SUMS
-    for tiles in choices:
-        columns = ceil_div(matrix.outputs, tiles.main + tiles.rest)
-        programs = ceil_div(tokens, tiles.tokens) * columns * tiles.parts
-        if programs <= card.multiprocessors:
-            return tiles if programs >= LEAST_WAVE * card.multiprocessors else None
-    return None
+        return first_in_a_wave(GATED_BATCHES, 1, matrix, card, LEAST_WAVE)
+    choices = LONG_SUMS if kind == "split" and matrix.depth >= LONG_SUM else SHORT_SUMS
+    return first_in_a_wave(choices, tokens, matrix, card, LEAST_WAVE)
 
 
 def code_tiles(tokens: float, matrix: Matrix, card: Card, kind: Kind) -> ProductTiles:

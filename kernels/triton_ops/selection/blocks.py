@@ -224,7 +224,7 @@ def _load_ranks(scores: tl.tensor, blocks: tl.tensor, extent: tl.tuple) -> tl.tu
 
 
 @triton.jit
-def _count(marks: tl.tensor) -> tl.tensor:
+def count_of(marks: tl.tensor) -> tl.tensor:
     return tl.sum(marks.to(tl.int32), 0)
 
 
@@ -238,7 +238,7 @@ def threshold_of(
     """
     while (low < high) & (reaching != wanted):
         middle = middle_of(low, high)
-        at_middle = _count(ranks >= middle)
+        at_middle = count_of(ranks >= middle)
         enough = at_middle >= wanted
         low = tl.where(enough, middle, low)
         high = tl.where(enough, high, middle - 1)
@@ -269,10 +269,10 @@ def _top_of_tile(
 
         listed, room = 0, 0  # the blocks before this part, and the ties that may yet be taken
         if first > 0:
-            listed = _count((ranks >= low) & (blocks < first))
+            listed = count_of((ranks >= low) & (blocks < first))
         if reaching > wanted:
             tied = scored & (ranks == low)
-            room = _count(tied & (blocks >= first)) - (reaching - wanted)
+            room = count_of(tied & (blocks >= first)) - (reaching - wanted)
             listed += tl.minimum(room, 0)
         for start in tl.range(first, tl.minimum(first + part, count), STEP, num_stages=1):
             own = start + tl.arange(0, STEP)
@@ -282,8 +282,8 @@ def _top_of_tile(
             if reaching > wanted:
                 own_tied = own_scored & (own_ranks == low)
                 picked &= ~own_tied | (tl.cumsum(own_tied.to(tl.int32), 0) <= room)
-                room -= _count(own_tied)
+                room -= count_of(own_tied)
             places = listed + tl.cumsum(picked.to(tl.int32), 0) - 1
             tl.store(chosen + places, page * PER_PAGE + own % PER_PAGE, picked)
             if WIDTH > STEP:
-                listed += _count(picked)
+                listed += count_of(picked)

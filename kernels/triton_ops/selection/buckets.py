@@ -14,7 +14,7 @@ from ... import layout
 from ...layout import KeyCodes, PagedKV, Queries, Selection
 from ..attention.cache import Geometry, find_owner, page_row
 from ..launch import LOG2_E, arrivals_on, arrives_last, await_inputs, card_of, ceil_div, launch
-from .blocks import channel_tile, threshold_of
+from .blocks import channel_tile, count_of, threshold_of
 from .estimate import MOST_HEADS, STAGES, block_masses, load_probe, mass_dtype, padded_group
 
 LANE_REGISTERS = 2048  # of a multiprocessor; they bound the warps that it runs at once
@@ -73,6 +73,17 @@ def _extent(
 
 
 @triton.jit
+def _bucket_counts(
+    rows: tl.tuple, start: tl.tensor, BLOCK: tl.constexpr, BUCKET: tl.constexpr
+) -> tl.tensor:
+    """[SCANNED], of one KV head in each sequence from `start` on."""
+    kv_lens, batch, sink, local = rows
+    entries = start + tl.arange(0, SCANNED)
+    lengths = tl.load(kv_lens + entries, entries < batch, other=0)
+    return _extent(lengths, sink, local, BLOCK, BUCKET)[2]
+
+
+@triton.jit
 def _find_work(
     rows: tl.tuple, wave: tl.tensor, BLOCK: tl.constexpr, BUCKET: tl.constexpr, HEADS: tl.constexpr
 ) -> tl.tuple:
@@ -81,22 +92,17 @@ def _find_work(
     Buckets are numbered with no gaps, since idle programs between them would leave some of the
     card's schedulers with all the work. Those of the last wave are split, so that they fill it.
     """
-    kv_lens, batch, sink, local = rows
     total = 0
-    for start in tl.range(0, batch, SCANNED, num_stages=1):
-        entries = start + tl.arange(0, SCANNED)
-        lengths = tl.load(kv_lens + entries, entries < batch, other=0)
-        total += tl.sum(_extent(lengths, sink, local, BLOCK, BUCKET)[2], 0) * HEADS
+    for start in tl.range(0, rows[1], SCANNED, num_stages=1):
+        total += tl.sum(_bucket_counts(rows, start, BLOCK, BUCKET), 0) * HEADS
     program, whole = tl.program_id(0), total // wave * wave
     parts = tl.minimum(wave // tl.maximum(total - whole, 1), MOST_PARTS)
     parts = tl.where(program < whole, 1, parts)
     number = whole + (program - whole) // parts
 
     sequence, before, seen = 0, 0, 0
-    for start in tl.range(0, batch, SCANNED, num_stages=1):
-        entries = start + tl.arange(0, SCANNED)
-        lengths = tl.load(kv_lens + entries, entries < batch, other=0)
-        sizes = _extent(lengths, sink, local, BLOCK, BUCKET)[2] * HEADS
+    for start in tl.range(0, rows[1], SCANNED, num_stages=1):
+        sizes = _bucket_counts(rows, start, BLOCK, BUCKET) * HEADS
         earlier, theirs = find_owner(sizes, number - seen)
         sequence, before, seen = sequence + earlier, before + theirs, seen + tl.sum(sizes, 0)
     return sequence, number - before, number, (program - whole) % parts, parts
@@ -249,7 +255,7 @@ def _highest(scores: tl.tensor, is_scored: tl.tensor, wanted: tl.tensor) -> tl.t
     ranks |= BUCKET - 1 - tl.arange(0, BUCKET)
     ranks = tl.where(is_scored, ranks, -1)
     low, high = tl.min(ranks & (2**31 - 1), 0), tl.max(ranks, 0)
-    low, _ = threshold_of(ranks, wanted, low, high, tl.sum(is_scored.to(tl.int32), 0))
+    low, _ = threshold_of(ranks, wanted, low, high, count_of(is_scored))
     return (ranks >= low) & (wanted > 0)
 
 

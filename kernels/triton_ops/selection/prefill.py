@@ -66,12 +66,12 @@ def choose_key_blocks(
 
     count = most_query_blocks(rows, queries)
     chosen = KeyBlocks(kv.table.new_empty(count, heads, width), kv.table.new_empty(count, heads))
-    held = max(1024, 4 ** ceil_div(power_of_two(width).bit_length() - 1, 2))  # so few variants
+    held = max(256, 4 ** ceil_div(power_of_two(width).bit_length() - 1, 2))  # so few variants
     launch(
         _choose_key_blocks, (count, heads), card,
         log_sums, *chosen, rule.totals, rule.is_sparse, *spans, kv.table, kv.table.stride(0), width,
         rule.share, IS_DENSITY=rule.is_density, HELD=held, SCAN=scan_width(queries), geo=geo,
-        num_warps=min(16, held // 512),
+        num_warps=min(16, ceil_div(held, 512)),
     )  # fmt: skip
     return chosen
 

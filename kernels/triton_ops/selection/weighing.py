@@ -159,7 +159,8 @@ def _weigh_blocks(
             own = tl.load(sinks + head * geo.group + members, real, other=0.0).to(tl.float32)
             peak, total = _accumulate((whole, 1.0), own * LOG2_E)
             whole = peak + fast_log2(total)
-        whole -= probe[0]
+        typical_logits = probe[0]
+        whole -= typical_logits
     else:
         running = _empty_sum(BLOCKS, HEADS)
         for stretch in range(share - 1, tl.cdiv(scored, BLOCKS), shares - 1):
@@ -172,31 +173,6 @@ def _weigh_blocks(
             )
         whole = _log_total(running)
     tl.store(of_shares + (line * ALL_HEADS + members) * shares + share, whole)
-
-
-@triton.jit
-def _shares_of(
-    masses: tl.tuple,
-    blocks: tl.tensor,
-    valid: tl.tensor,
-    GROUP: tl.constexpr,
-    HEADS: tl.constexpr,
-) -> tl.tensor:
-    """The scores of `blocks` [N]. masses: one row's and KV head's, and its number of shares"""
-    of_blocks, of_shares, shares = masses
-    AT_ONCE: tl.constexpr = 32
-    scores = tl.zeros(blocks.shape, tl.float32)
-    for first in tl.range(0, GROUP, LEAST_HEADS, num_stages=1):
-        members = first + tl.arange(0, LEAST_HEADS)[None, :]
-        logs = tl.load(of_blocks + blocks[:, None] * HEADS + members, valid[:, None], other=0.0)
-        running = _empty_sum(AT_ONCE, LEAST_HEADS)
-        for start in tl.range(0, shares, AT_ONCE, num_stages=1):
-            parts = start + tl.arange(0, AT_ONCE)[:, None]
-            part = tl.load(of_shares + members * shares + parts, parts < shares, other=FLOOR)
-            running = _accumulate(running, part)
-        whole = _log_total(running)[None, :]
-        scores += tl.sum(tl.exp2(logs - tl.where(members < GROUP, whole, float("inf"))), 1)
-    return scores
 
 
 @triton.jit(do_not_specialize=["width", "shares", "local"])
@@ -217,7 +193,20 @@ def _sum_shares(
     scored = tl.cdiv(tl.load(kv_lens + tl.program_id(2)), BLOCK) - local
     blocks = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
     await_inputs()
-    if tl.program_id(0) * BLOCKS < scored:
-        masses = of_blocks + line * width * HEADS, of_shares + line * shares * HEADS, shares
-        own = _shares_of(masses, blocks, blocks < scored, GROUP, HEADS)
-        tl.store(scores + line * width + blocks, own, blocks < scored)
+    if tl.program_id(0) * BLOCKS >= scored:
+        return
+    AT_ONCE: tl.constexpr = 32
+    of_blocks += (line * width + blocks[:, None]) * HEADS
+    of_shares += line * shares * HEADS
+    total = tl.zeros([BLOCKS], tl.float32)
+    for first in tl.range(0, GROUP, LEAST_HEADS, num_stages=1):
+        members = first + tl.arange(0, LEAST_HEADS)[None, :]
+        logs = tl.load(of_blocks + members, blocks[:, None] < scored, other=0.0)
+        running = _empty_sum(AT_ONCE, LEAST_HEADS)
+        for start in tl.range(0, shares, AT_ONCE, num_stages=1):
+            parts = start + tl.arange(0, AT_ONCE)[:, None]
+            part = tl.load(of_shares + members * shares + parts, parts < shares, other=FLOOR)
+            running = _accumulate(running, part)
+        whole = _log_total(running)[None, :]
+        total += tl.sum(tl.exp2(logs - tl.where(members < GROUP, whole, float("inf"))), 1)
+    tl.store(scores + line * width + blocks, total, blocks < scored)

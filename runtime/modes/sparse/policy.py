@@ -52,18 +52,22 @@ class SparsePolicy(Policy):
 
 
 class Rectified(SparsePolicy):
-    """Sparse decoding whose last `period` inputs are fed again, densely, every `period` tokens."""
+    """Sparse decoding in which each run of `rectify_every` inputs is fed again, densely.
+
+    With `rectify_newest`, a run's last input is fed only by that pass, which samples from it.
+    """
 
     def __init__(self, sparsity: Sparsity) -> None:
         super().__init__(sparsity)
-        self.period = sparsity.rectify_every
+        self._every, self._spared = sparsity.rectify_every, int(not sparsity.rectify_newest)
+        self.period = max(self._every - sparsity.rectify_newest, 0)
 
     def frontier(self, sequence: Sequence) -> int:
         known, prompt = sequence.known, sequence.prompt
         if known <= sequence.first_sparse or known == prompt:
             return known
-        rectified = known - 1 - (known - 1 - prompt) % self.period if self.period else prompt
-        return max(sequence.first_sparse, rectified)
+        runs = (known - self._spared - prompt) // self._every if self._every else 0
+        return max(sequence.first_sparse, prompt + runs * self._every)
 
     def next_span(self, sequence: Sequence, slot: int, budget: int) -> Span:
         frontier = self.frontier(sequence)

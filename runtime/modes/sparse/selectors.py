@@ -109,7 +109,12 @@ class LowBitSelector(Selector):
     def choose(
         self, kernels: Kernels, cache: GroupCache, layer: Attention, rows: Choosers
     ) -> Selection:
-        (q, kv, queries, kept), copy = rows, self._copy(cache, cache.place[layer.index])
+        return self._best(kernels, layer, rows, self._copy(cache, cache.place[layer.index]))
+
+    def _best(
+        self, kernels: Kernels, layer: Attention, rows: Choosers, copy: KeyCodes
+    ) -> Selection:
+        q, kv, queries, kept = rows
         scale, layout = layer.softmax["scale"], self.sparsity.block_layout
         scores = kernels.score_codes(q, kv, copy, queries, scale, *layout, layer.group_sinks)
         return kernels.top_blocks(scores, kv, queries, kept, *layout)
@@ -122,12 +127,11 @@ class LowBitSelector(Selector):
 class BucketSelector(LowBitSelector):
     """The same estimate, shared out and ranked within buckets, which suits very small blocks."""
 
-    def choose(
-        self, kernels: Kernels, cache: GroupCache, layer: Attention, rows: Choosers
+    def _best(
+        self, kernels: Kernels, layer: Attention, rows: Choosers, copy: KeyCodes
     ) -> Selection:
-        (q, kv, queries, kept), copy = rows, self._copy(cache, cache.place[layer.index])
-        scale, layout = layer.softmax["scale"], self.sparsity.block_layout
-        return kernels.top_of_buckets(q, kv, copy, queries, kept, scale, *layout)
+        (q, kv, queries, kept), layout = rows, self.sparsity.block_layout
+        return kernels.top_of_buckets(q, kv, copy, queries, kept, layer.softmax["scale"], *layout)
 
 
 SELECTORS: dict[str, type[Selector]] = {

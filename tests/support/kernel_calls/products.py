@@ -14,6 +14,8 @@ def call_plain_products():
         x = torch.zeros(tokens, 1024, dtype=half)
         ops.linear(x, layer)
         ops.activated_linear(x, layer, "silu", gated=True)
+    wide = Linear(torch.zeros(34_000, 128, dtype=half))
+    ops.activated_linear(torch.zeros(100, 128, dtype=half), wide, "silu", gated=True)
     ops.activate(x, "gelu", gated=False)
     ops.add_norm(x[:1], x[None, :1], *[Norm(x[0].float(), None, 1e-6)] * 2)
     ops.add_norm(x[:1], ops.linear_in_parts(x[:1], layer), Norm(x[0], x[0], 1e-6))

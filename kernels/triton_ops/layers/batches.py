@@ -1,4 +1,4 @@
-"""An FP8 product for a step of a few hundred tokens on Hopper, in whole waves of programs.
+"""A product for a step of a few hundred tokens on Hopper, in whole waves of programs.
 
 At this size reading the weights and multiplying take about as long as each other, and each
 multiprocessor gets only one or two tiles. So a tile's width need not be a power of two: it may be
@@ -14,29 +14,30 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...layout import Fp8Rows, Linear
 from ..launch import await_inputs, card_of, ceil_div, launch
 from .matrix import Matrix, combine
-from .w8a8_tiles import BatchTiles
+from .tiles import BatchTiles
 
-STEP = tl.constexpr(128)
+STEP_BYTES = 128
 
 
-def batch_product(rows: Fp8Rows, layer: Linear, matrix: Matrix, tiles: BatchTiles) -> Tensor:
-    """[parts, T, out], with a scale for each token and each output."""
-    tokens, halves = len(rows.codes), 1 + matrix.gated
-    dtype = rows.dtype if tiles.parts == 1 else torch.float32
-    out = rows.codes.new_empty(tiles.parts, tokens, matrix.outputs, dtype=dtype)
-    x = rows.codes.view(torch.float8_e4m3fn)
-    weight = layer.weight.view(torch.float8_e4m3fn).view(halves, matrix.outputs, -1)
+def batch_product(x: Tensor | Fp8Rows, layer: Linear, matrix: Matrix, tiles: BatchTiles) -> Tensor:
+    """[parts, T, out], in half precision, or in FP8 with a scale for each token and each output."""
+    dtype, x_scales = x.dtype if tiles.parts == 1 else torch.float32, None
+    if isinstance(x, Fp8Rows):
+        x, x_scales = x.codes.view(torch.float8_e4m3fn), x.scales
+    tokens, halves, step = len(x), 1 + matrix.gated, STEP_BYTES // x.element_size()
+    out = x.new_empty(tiles.parts, tokens, matrix.outputs, dtype=dtype)
+    weight = layer.weight.view(x.dtype).view(halves, matrix.outputs, -1)
     main, rest = (
-        TensorDescriptor.from_tensor(weight, [halves, width, STEP.value]) if width else None
+        TensorDescriptor.from_tensor(weight, [halves, width, step]) if width else None
         for width in (tiles.main, tiles.rest)
     )
     columns = ceil_div(matrix.outputs, tiles.main + tiles.rest)
     launch(
         _batch_product, (ceil_div(tokens, tiles.tokens), columns, tiles.parts), card_of(x.device),
-        TensorDescriptor.from_tensor(x, [tiles.tokens, STEP.value]), rows.scales,
+        TensorDescriptor.from_tensor(x, [tiles.tokens, step]), x_scales,
         main, rest, layer.scales, layer.bias, out, tokens,
-        TOKENS=tiles.tokens, MAIN=tiles.main, REST=tiles.rest, PARTS=tiles.parts, matrix=matrix,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        TOKENS=tiles.tokens, MAIN=tiles.main, REST=tiles.rest, STEP=step, PARTS=tiles.parts,
+        matrix=matrix, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return out
 
@@ -54,6 +55,7 @@ def _batch_product(
     TOKENS: tl.constexpr,
     MAIN: tl.constexpr,
     REST: tl.constexpr,
+    STEP: tl.constexpr,
     PARTS: tl.constexpr,
     matrix: tl.constexpr,
 ) -> None:
@@ -76,7 +78,7 @@ def _batch_product(
             rest = tl.dot(inputs, more.T, rest)
 
     tokens = token + tl.arange(0, TOKENS)[:, None]
-    x_gains = tl.load(x_scales + tokens, tokens < token_count)
+    x_gains = 1.0 if x_scales is None else tl.load(x_scales + tokens, tokens < token_count)
     rows = out + (part * token_count + tokens) * matrix.outputs
     _store(main * x_gains, rows, tokens < token_count, output, scales, bias, matrix)
     if REST:
@@ -98,7 +100,8 @@ def _store(
     columns = tl.arange(0, acc.shape[1])[None, :]
     owners = columns // WIDTH * matrix.outputs + first + columns % WIDTH
     is_owned = first + columns % WIDTH < matrix.outputs
-    acc *= tl.load(scales + owners, is_owned)
+    if scales is not None:
+        acc *= tl.load(scales + owners, is_owned)
     if bias is not None:
         acc += tl.load(bias + owners, is_owned & (tl.program_id(2) == 0), other=0.0)
     up = acc
