@@ -91,6 +91,11 @@ def _times(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}x"
 
 
+def _is_slower(ratio: float | None) -> bool:
+    """By enough to show in `_times`."""
+    return ratio is not None and round(ratio, 2) < 1
+
+
 def _shares(interval: Interval, form: str) -> str:
     return " to ".join(format(end, form) for end in interval) if interval else "-"
 
@@ -149,9 +154,9 @@ def _remarks(arm: Outcome, dense: Outcome) -> Iterator[str]:
         source = "the checkpoint's" if arm.model else source
         yield f"sparsity never engaged{when}, so any change in speed is {source}; {causes}."
         return
-    if arm.speedup and arm.speedup < 1 and (arm.sparse_tokens or not skipped_in_prefill):
+    if _is_slower(arm.speedup) and (arm.sparse_tokens or not skipped_in_prefill):
         yield f"decoding was slower than dense, at {_times(arm.speedup)} its speed."
-    elif arm.job_speedup and arm.job_speedup < 1:
+    elif _is_slower(arm.job_speedup):
         yield f"the whole job was slower than dense, at {_times(arm.job_speedup)} its speed."
     if abs(change := arm.output_tokens / dense.output_tokens - 1) > NOTABLE_LENGTH_CHANGE:
         yield f"output length changed by {change:+.0%}, so the speeds are of different work."

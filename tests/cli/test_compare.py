@@ -106,6 +106,15 @@ def test_all_arms_sample_alike(compare):
     assert report["modes"]["resa"]["exact_match"] == 1
 
 
+@pytest.mark.parametrize(("speed", "is_said"), [(0.994, True), (0.996, False)])
+def test_a_mode_is_called_slower_only_if_its_figure_shows_it(compare, monkeypatch, speed, is_said):
+    rate = property(lambda run: speed if run.stats.sparse_tokens else 1)
+    monkeypatch.setattr(FreeRun, "decode_rate", rate)
+    done, _ = compare(ROWS[:1], "--sparse", *FLAGS)
+    assert ("decoding was slower than dense" in done.stdout) == is_said
+    assert "at 1.00x its speed" not in done.stdout
+
+
 def test_a_sweep_saves_the_fastest_setting_within_the_bound(
     compare, results, monkeypatch, tmp_path
 ):
