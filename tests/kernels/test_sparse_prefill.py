@@ -48,10 +48,13 @@ def check(target, case, sparse_tokens, share, is_density=False, dtype=torch.floa
 
 @on_both_backends
 @pytest.mark.parametrize("page_size", [64, 128])
-def test_sparse_blocks_beside_dense_tails_and_other_spans(target, page_size):
-    sizes = [1100, 333, 640], [332, 7, 512], 4, 2, 16
+@pytest.mark.parametrize(("last_span", "least_skipped"), [(128, 0.2), (512, 0.1)])
+def test_sparse_blocks_beside_dense_tails_and_other_spans(
+    target, page_size, last_span, least_skipped
+):
+    sizes = [1100, 333, 640], [332, 7, last_span], 4, 2, 16
     case = make_case(target, *sizes, page_size=page_size, edit=peaked)
-    assert check(target, case, [256, 0, 512], share=0.8) > 0.1
+    assert check(target, case, [256, 0, last_span], share=0.8) > least_skipped
 
 
 @on_both_backends
