@@ -41,7 +41,6 @@ class Record(Struct, kw_only=True):
     versions: dict[str, str]
     commit: str
     stats: dict[str, int | float]
-    transcribed: bool = False  # copied from what the script printed
 
 
 class WholeJob(Record, kw_only=True):
